@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <stdint.h>
 
-#define PROTOCOL_VERSION 5
+#define PROTOCOL_VERSION 6
 
 #define NAME_SLOTS (1 << 18)
 #define CELL_BYTES 128
@@ -14,8 +14,6 @@
 #define QUOTA_SLOTS 16
 #define SEGMENT_SLOTS 512
 #define LINK_TEXT_BYTES 80
-#define PREVIOUS_SLOTS 64
-#define PREVIOUS_PATH_BYTES 928
 #define GAUGE_FIELDS 8
 #define EXPECTED_SLOTS 16
 #define PRUNED_SLOTS 1024
@@ -28,23 +26,6 @@ struct segment {
     int64_t pid; /* 0: free; negative: being filled in */
     uint64_t inode;
     char name[112];
-};
-
-/* The previous bytes of a checkpoint that is being overwritten; see core/previous.h. */
-struct previous {
-    int64_t serial;         /* positive while the slot is in use */
-    int64_t settled_serial; /* the supervisor has dealt with that one, so the library may free the slot */
-    uint64_t device;        /* of the file that now has the name */
-    uint64_t inode;
-    uint64_t folder_device;
-    uint64_t folder_inode;
-    uint64_t kept_inode;
-    int64_t kept_bytes;
-    int64_t pid; /* who last truncated the file, and when */
-    int64_t opened_ms;
-    int64_t is_spoilt; /* since then a write has failed, or a signal has cut the save short */
-    int64_t freed_ms;  /* the library has removed the previous bytes, and by this time their room is free */
-    char path[PREVIOUS_PATH_BYTES];
 };
 
 /* How large a file of the next save will be at least; see write/doomed.h. */
@@ -140,11 +121,6 @@ struct page {
     char link_prefix[LINK_TEXT_BYTES]; /* how this supervisor's links begin; empty until there is one */
     char socket_name[64];
     struct segment segment_slots[SEGMENT_SLOTS];
-    int64_t keeps_previous;     /* the supervisor looks after previous bytes, so the library may keep them */
-    int64_t previous_ram_bytes; /* the largest file whose previous bytes may stay on a tmpfs */
-    int64_t previous_count;     /* the latest serial */
-    uint64_t previous_taken;    /* a bit for each slot */
-    struct previous previous_slots[PREVIOUS_SLOTS];
     struct overflow overflow;
     int64_t spare_bytes; /* what a save that cannot fit leaves free */
     struct expected_file expected_files[EXPECTED_SLOTS];
@@ -167,7 +143,6 @@ enum event_kind {
     EVENT_SYMLINK,
     EVENT_SEGMENT,
     EVENT_EXIT,
-    EVENT_OVERWRITE,
     EVENT_LIMIT,
     EVENT_UNSEEN,
 };
@@ -255,8 +230,7 @@ enum answer {
 
 /* A change to any of these needs a new PROTOCOL_VERSION, and the same change in Python. */
 _Static_assert(sizeof(struct segment) == 128, "struct segment has changed");
-_Static_assert(sizeof(struct previous) == 1024, "struct previous has changed");
-_Static_assert(sizeof(struct page) == 2593616, "struct page has changed");
+_Static_assert(sizeof(struct page) == 2528048, "struct page has changed");
 _Static_assert(sizeof(struct event) == 48, "struct event has changed");
 _Static_assert(sizeof(struct request) == 4184, "struct request has changed");
 

@@ -14,7 +14,6 @@ HEADER = Path(__file__).parents[1] / "native/protocol.h"
 SOURCE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
 STRUCTS = {
     "segment": shared_state.Segment,
-    "previous": shared_state.Previous,
     "gauge_field": shared_state.GaugeField,
     "expected_file": shared_state.ExpectedFile,
     "claim": shared_state.Claim,

@@ -6,7 +6,6 @@
 #include "core/descriptors.h"
 #include "core/interrupts.h"
 #include "core/move.h"
-#include "core/previous.h"
 #include "core/relay.h"
 #include "core/rlimits.h"
 
@@ -304,17 +303,10 @@ static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
 
 bool (*give_back_overflow)(uint64_t device);
 
-static bool has_given_back(uint64_t device)
-{
-    return (give_back_overflow && give_back_overflow(device)) ||
-           (!sandbox.has_other_paths && give_back_previous(device));
-}
-
-/* The room that a checkpoint's previous bytes take is the job's. With --spill the supervisor is asked first, since it
- * may be able to keep them elsewhere. */
 static bool has_got_room_back(struct hold *hold, const struct conversation *talk)
 {
-    if (talk->kind != KIND_LOCAL || talk->request.error == EFBIG || !has_given_back(talk->facts.device)) {
+    if (talk->kind != KIND_LOCAL || talk->request.error == EFBIG || !give_back_overflow ||
+        !give_back_overflow(talk->facts.device)) {
         return false;
     }
     hold_end(hold);
@@ -340,10 +332,9 @@ bool hold_again(struct hold *hold, int error)
         if (talk) {
             struct page *page = acting_page();
             talk->request.error = error;
-            again = (!(page && LOAD(page->can_move) && LOAD(page->keeps_previous)) && has_got_room_back(hold, talk)) ||
+            again = has_got_room_back(hold, talk) ||
                     (may_hold(page, hold, talk) && (holding || ask_to_hold(page, hold, talk)) &&
-                     wait_for_next_try(hold, talk)) ||
-                    has_got_room_back(hold, talk);
+                     wait_for_next_try(hold, talk));
         }
         if (talk && !again) {
             if (hold->is_early) {
@@ -352,7 +343,6 @@ bool hold_again(struct hold *hold, int error)
             } else {
                 hold->began_ms =
                     has_waited_in_vain(guard_page(), &talk->facts) ? LOAD(waited_since_ms) : hold->began_ms;
-                spoil_overwrite(&talk->facts);
                 talk->request.held_ms = hold->began_ms ? now_ms() - hold->began_ms : 0;
                 report_failure(talk);
             }

@@ -7,8 +7,8 @@
 #include "base/hooks.h"
 #include "hooks/stand_ins.h"
 
-/* GNU tar exits with 1 if a folder's ctime moves while it reads there. A spill does that, and so does the removal of
- * previous bytes. Both put the mtime back, so going by that, tar still notices every name that the job changes. */
+/* GNU tar exits with 1 if a folder's ctime moves while it reads there. A spill does that, but it puts the mtime back,
+ * so going by that, tar still notices every name that the job changes. */
 static int unchanged_for_tar(int result, struct stat *status)
 {
     if (result == 0 && S_ISDIR(status->st_mode) && is_disguising() && !strcmp(program_invocation_short_name, "tar")) {

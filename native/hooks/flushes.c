@@ -7,7 +7,6 @@
 #include "core/descriptors.h"
 #include "core/hold.h"
 #include "core/maps.h"
-#include "write/overwrite.h"
 
 static int after_sync(const char *call, int fd, int result)
 {
@@ -68,9 +67,7 @@ HOOK(int, close, (int fd))
     }
     struct conversation *closing = is_remote(hinted_kind(fd)) ? describe_fd("close", fd) : NULL;
     hint_kind(fd, KIND_UNKNOWN);
-    struct closing_overwrite overwrite = before_close(fd);
     int result = REAL(close)(fd);
-    after_close(overwrite, result != 0);
     report_final_error(closing, result == 0 ? 0 : errno);
     return result;
 }
@@ -79,9 +76,7 @@ HOOK(int, fclose, (FILE * stream))
 {
     int fd = stream ? stream->_fileno : -1;
     struct conversation *closing = is_remote(hinted_kind(fd)) ? describe_fd("close", fd) : NULL;
-    struct closing_overwrite overwrite = before_close(fd);
     int result = REAL(fclose)(stream);
-    after_close(overwrite, result != 0);
     hint_kind(fd, KIND_UNKNOWN);
     report_final_error(closing, result == 0 ? 0 : errno);
     return result;

@@ -6,7 +6,6 @@
 #include <pthread.h>
 
 #include "base/hooks.h"
-#include "core/previous.h"
 #include "core/rlimits.h"
 #include "hooks/stand_ins.h"
 
@@ -168,7 +167,7 @@ static FTSENT *children_read(const FTS *tree, FTSENT *first)
 #define LISTINGS(suffix)                                                                                               \
     HOOK(struct dirent *, readdir##suffix, (DIR * folder))                                                             \
     {                                                                                                                  \
-        return listed(folder, next_shown(folder, REAL(readdir##suffix)));                                              \
+        return listed(folder, REAL(readdir##suffix)(folder));                                                          \
     }                                                                                                                  \
     HOOK(int, readdir##suffix##_r, (DIR * folder, struct dirent * entry, struct dirent * *next))                       \
     {                                                                                                                  \

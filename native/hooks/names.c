@@ -3,7 +3,6 @@
 #include "core/descriptors.h"
 #include "core/events.h"
 #include "core/hold.h"
-#include "core/previous.h"
 #include "core/pruned.h"
 #include "hooks/stand_ins.h"
 #include "shm/lifted_links.h"
@@ -139,7 +138,7 @@ HOOK(int, rename, (const char *from, const char *to))
 {
     int result;
     struct removal replaced = before_rename(AT_FDCWD, to, 0);
-    RETRY_ON_NAME(result, "rename", AT_FDCWD, to, DESPITE_PREVIOUS(REAL(rename)(from, to), AT_FDCWD, to));
+    RETRY_ON_NAME(result, "rename", AT_FDCWD, to, REAL(rename)(from, to));
     return renamed(result, replaced, AT_FDCWD, from, AT_FDCWD, to);
 }
 
@@ -147,8 +146,7 @@ HOOK(int, renameat, (int from_folder, const char *from, int to_folder, const cha
 {
     int result;
     struct removal replaced = before_rename(to_folder, to, 0);
-    RETRY_ON_NAME(result, "rename", to_folder, to,
-                  DESPITE_PREVIOUS(REAL(renameat)(from_folder, from, to_folder, to), to_folder, to));
+    RETRY_ON_NAME(result, "rename", to_folder, to, REAL(renameat)(from_folder, from, to_folder, to));
     return renamed(result, replaced, from_folder, from, to_folder, to);
 }
 
@@ -162,8 +160,7 @@ HOOK(int, renameat2, (int from_folder, const char *from, int to_folder, const ch
     __typeof__(&sys_renameat2) real = REAL(renameat2) ? REAL(renameat2) : sys_renameat2;
     int result;
     struct removal replaced = before_rename(to_folder, to, how);
-    RETRY_ON_NAME(result, "rename", to_folder, to,
-                  DESPITE_PREVIOUS(real(from_folder, from, to_folder, to, how), to_folder, to));
+    RETRY_ON_NAME(result, "rename", to_folder, to, real(from_folder, from, to_folder, to, how));
     return renamed(result, replaced, from_folder, from, to_folder, to);
 }
 
@@ -196,7 +193,7 @@ static int removed(int result, struct removal removal, int folder, const char *p
     HOOK(int, name, (const char *path))                                                                                \
     {                                                                                                                  \
         struct removal removal = before_removal(AT_FDCWD, path);                                                       \
-        return removed(DESPITE_PREVIOUS(REAL(name)(path), AT_FDCWD, path), removal, AT_FDCWD, path);                   \
+        return removed(REAL(name)(path), removal, AT_FDCWD, path);                                                     \
     }
 
 REMOVAL(unlink)
@@ -206,5 +203,5 @@ REMOVAL(rmdir)
 HOOK(int, unlinkat, (int folder, const char *path, int flags))
 {
     struct removal removal = before_removal(folder, path);
-    return removed(DESPITE_PREVIOUS(REAL(unlinkat)(folder, path, flags), folder, path), removal, folder, path);
+    return removed(REAL(unlinkat)(folder, path, flags), removal, folder, path);
 }

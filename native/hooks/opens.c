@@ -11,7 +11,6 @@
 #include "hooks/stand_ins.h"
 #include "shm/lifted_links.h"
 #include "shm/segments.h"
-#include "write/overwrite.h"
 
 #define TMPFILE_FLAG 020000000
 #define LEASE_TRIES 5000
@@ -103,9 +102,7 @@ static int guard_open(struct opening *opening)
         }
         wait_out_pause();
         is_new = will_create(opening);
-        struct overwrite overwrite = begin_overwrite(opening->folder, opening->path, is_new ? 0 : opening->flags);
         fd = attempt_disguised(opening);
-        end_overwrite(overwrite, fd);
     } while (fd < 0 && (clear_stale_link(opening->folder, opening->path, opening->flags) ||
                         outwait_lease(opening, &tries) || hold_again(&hold, errno)));
     hold_end(&hold);

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from elbowroom.checkpoints import words
 
+# Release 0.2 may have left a copy of an overwritten file as `.NAME.elbowroom-previous`. Nothing deletes one.
+PREVIOUS_SUFFIX = ".elbowroom-previous"
 _TOKEN = re.compile(r"[0-9]+\.[0-9]+(?:e[-+]?[0-9]+)?|[0-9]+e-[0-9]+|[0-9]+|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 _SUFFIX = re.compile(r"(?:\.pth?(?=\.tar$))?\.[A-Za-z][A-Za-z0-9]*$|\.data(?=-\d+-of-\d+$).*")
 _EPOCH_AND_UPDATES = re.compile(r"checkpoint_[0-9]+_[0-9]+")  # fairseq

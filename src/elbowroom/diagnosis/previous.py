@@ -1,4 +1,4 @@
-"""Names the previous bytes that an unfinished overwrite of a checkpoint has left."""
+"""Names the copies of overwritten checkpoints that the journal of a run by release 0.2 records."""
 
 import os
 import shlex

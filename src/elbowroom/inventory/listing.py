@@ -13,13 +13,12 @@ from elbowroom.checkpoints.formats import Progress, best_in_pickle
 from elbowroom.checkpoints.globs import Globs
 from elbowroom.checkpoints.inspection import Inspection, inspect_save
 from elbowroom.checkpoints.layouts import PICKLE, UNFINISHED_NAMES, Layout, matches
-from elbowroom.checkpoints.names import read_name
+from elbowroom.checkpoints.names import PREVIOUS_SUFFIX, read_name
 from elbowroom.checkpoints.signs import in_doubt
 from elbowroom.errors import ElbowroomError
 from elbowroom.inventory.damage import RecordedDamage
 from elbowroom.inventory.walk import Walk, walk
 from elbowroom.limits.mounts import Mount, mount_of, read_mounts
-from elbowroom.protocol.events import PREVIOUS_SUFFIX
 from elbowroom.supervisor.remedies.safety.pointers import Pointers
 from elbowroom.text import is_within
 

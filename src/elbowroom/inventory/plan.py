@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from elbowroom.checkpoints.globs import as_glob
+from elbowroom.checkpoints.names import PREVIOUS_SUFFIX
 from elbowroom.fileops.delete import Tree, list_tree
 from elbowroom.fileops.spill_store import PREFIX, is_store, store_of
 from elbowroom.inventory.listing import Inventory, Save, Shelf
 from elbowroom.inventory.users import User
 from elbowroom.inventory.walk import room_taken
 from elbowroom.limits.mounts import read_mounts
-from elbowroom.protocol.events import PREVIOUS_SUFFIX
 from elbowroom.supervisor.remedies.safety.pointers import has_extreme_score, hides_the_best, is_named_as_chosen
 from elbowroom.supervisor.remedies.safety.protected import ProtectedPlaces, has_database_journal
 from elbowroom.supervisor.remedies.surplus import Surplus

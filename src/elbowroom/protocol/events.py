@@ -20,9 +20,8 @@ class EventKind(IntEnum):
     SYMLINK = 9  # `path` is now a symlink whose text is `other`
     SEGMENT = 10  # shm_open or sem_open made a name in the real /dev/shm
     EXIT = 11  # a process that made segments is exiting with status 0
-    OVERWRITE = 12  # its previous bytes are kept; `other` is the inode that it had until now, or 0 if it is the same
-    LIMIT = 13  # the soft limit that `path` names (nofile, nproc) was raised from the number in `other`
-    UNSEEN = 14  # the job starts `path`, whose calls the library will not see; `other` is its pid, or 0
+    LIMIT = 12  # the soft limit that `path` names (nofile, nproc) was raised from the number in `other`
+    UNSEEN = 13  # the job starts `path`, whose calls the library will not see; `other` is its pid, or 0
 
 
 NEW_NAME = 1  # WRITE, RENAME: nothing had that name before
@@ -33,8 +32,6 @@ NO_LINK = 16  # UNLINK, RENAME: `path` was not a symlink
 OVER_NO_LINK = 32  # RENAME: `other` was not a symlink
 EMPTY = 64  # WRITE: the file has no bytes in it
 MAPPABLE = 128  # WRITE: opened for reading too, as a shared mapping needs
-
-PREVIOUS_SUFFIX = ".elbowroom-previous"  # OVERWRITE: of the hidden name, as in native/core/previous.h
 
 
 @c_struct
@@ -59,7 +56,7 @@ class Event(NamedTuple):
     kind: int
     flags: int
     pid: int
-    device: int  # `device`, `inode` and `born_ns` are set for WRITE, SEGMENT and OVERWRITE
+    device: int  # `device`, `inode` and `born_ns` are set for WRITE and SEGMENT
     inode: int
     born_ns: int  # creation time, which tells a file from a later one with its inode number; 0 where not kept
     path: str

@@ -14,13 +14,12 @@ from elbowroom import libc
 from elbowroom.protocol.c_struct import PATH_MAX, Int64, Struct, UInt64, c_struct
 from elbowroom.protocol.events import Event, RawEvent
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 UNLIMITED = (1 << 63) - 1
 
 _NAME_SLOTS = 1 << 18
 _CELL_BYTES, _RING_CELLS = 128, 1 << 14
 _FLUSH_LOCKS, _SEGMENT_SLOTS, _LINK_TEXT_BYTES = 64, 512, 80
-_PREVIOUS_SLOTS, _PREVIOUS_PATH_BYTES = 64, 928
 _EXPECTED_SLOTS, _PRUNED_SLOTS = 16, 1024
 _GAUGE_FIELDS, _SHARE_SLOTS, _CLAIM_SLOTS = 8, 256, 2048
 _QUOTA_SLOTS = 16
@@ -35,23 +34,6 @@ class Segment(Struct):
     pid: Int64
     inode: UInt64
     name: Annotated[bytes, ctypes.c_char * 112]
-
-
-@c_struct
-class Previous(Struct):
-    serial: Int64
-    settled_serial: Int64
-    device: UInt64
-    inode: UInt64
-    folder_device: UInt64
-    folder_inode: UInt64
-    kept_inode: UInt64
-    kept_bytes: Int64
-    pid: Int64
-    opened_ms: Int64
-    is_spoilt: Int64
-    freed_ms: Int64
-    path: Annotated[bytes, ctypes.c_char * _PREVIOUS_PATH_BYTES]
 
 
 @c_struct
@@ -150,11 +132,6 @@ class Page(Struct):
     link_prefix: Annotated[bytes, ctypes.c_char * _LINK_TEXT_BYTES]
     socket_name: Annotated[bytes, ctypes.c_char * 64]
     segment_slots: Annotated["ctypes.Array[Segment]", Segment * _SEGMENT_SLOTS]
-    keeps_previous: Int64
-    previous_ram_bytes: Int64
-    previous_count: Int64
-    previous_taken: UInt64
-    previous_slots: Annotated["ctypes.Array[Previous]", Previous * _PREVIOUS_SLOTS]
     overflow: Annotated[OverflowState, OverflowState]
     spare_bytes: Int64
     expected_files: Annotated["ctypes.Array[ExpectedFile]", ExpectedFile * _EXPECTED_SLOTS]

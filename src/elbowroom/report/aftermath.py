@@ -10,7 +10,7 @@ from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import RemedyRecord
 from elbowroom.limits.mounts import SHM
 from elbowroom.report.timeline import remedies_done
-from elbowroom.text import counted, short_path
+from elbowroom.text import counted
 from elbowroom.units import format_size
 
 _MOST_NAMED = 10
@@ -25,14 +25,6 @@ def aftermath(run_id: str, journals: Sequence[Journal]) -> list[str]:
     done = [record for journal in journals for record in remedies_done(journal)]
     lines += _deleted(done, "delete", "--keep deleted {} ({}).")
     lines += _deleted(done, "thin", "--thin deleted the optimizer state of {} ({}).")
-    for journal in journals:
-        cwd = journal.start.get("cwd")
-        kept = {record["path"]: record["kept_as"] for record in journal.all("previous")}
-        lines += [
-            f"What {short_path(path, cwd)} held before it was overwritten is kept as {short_path(copy, cwd)}."
-            for path, copy in kept.items()
-            if os.path.exists(copy)
-        ][:_MOST_NAMED]
     return lines
 
 

@@ -98,7 +98,6 @@ class Supervisor:
         if saves:
             self._add("ExpectedSizes", lambda: _expected_sizes(run, saves))
         runaways = self._add("Runaways", lambda: _runaways(run))
-        self._add("Overwrites", lambda: _overwrites(run))
         remedies = self._add("Remedies", lambda: _remedies(run, disks, holds, saves, runaways))
         self._add("Forecasts", lambda: _forecasts(run, disks, holds, remedies))
         self._memory = self._add("Memory", lambda: _memory(run, disks))
@@ -347,12 +346,6 @@ def _runaways(run: Run) -> Runaways:
     from elbowroom.supervisor.tracking.runaway import Runaways
 
     return Runaways(run)
-
-
-def _overwrites(run: Run) -> Part:
-    from elbowroom.supervisor.remedies.overwrites import Overwrites
-
-    return Overwrites(run)
 
 
 def _remedies(run: Run, disks: Disks, holds: Holds, saves: Saves | None, runaways: Runaways | None) -> Remedies:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from elbowroom.libc import born_ns
 from elbowroom.limits.procfs import open_files
-from elbowroom.protocol.events import EXCHANGE, FOLDER, NEW_NAME, PREVIOUS_SUFFIX, Event, EventKind
+from elbowroom.protocol.events import EXCHANGE, FOLDER, NEW_NAME, Event, EventKind
 from elbowroom.supervisor.core.fingerprints import Fingerprints
 from elbowroom.supervisor.core.mounts import Mounts
 from elbowroom.supervisor.core.renames import PathMap, renamed_paths
@@ -384,8 +384,6 @@ def _find_in(folder: str, files: list[WrittenFile]) -> list[tuple[WrittenFile, s
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             for file in by_inode.get(entry.inode(), ()):
-                if entry.name.endswith(PREVIOUS_SUFFIX):  # an event is about to tell of the file that took its name
-                    continue
                 if file.is_same(status := entry.stat(follow_symlinks=False), entry.path):
                     found.append((file, entry.path, status))
     return found
