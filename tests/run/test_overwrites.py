@@ -52,7 +52,9 @@ def test_a_disk_that_fills_in_mid_overwrite_holds_it(elbowroom, mounts):
 def test_explain_names_a_copy_that_an_older_release_recorded(elbowroom, home, tmp_path):
     journal = (SAMPLES / "journals-1/previous.jsonl").read_text()
     (home / "runs/916bdc").mkdir(parents=True)
-    (home / "runs/916bdc/node1-4829.jsonl").write_text(journal.replace("/data/exp", str(tmp_path)))
+    (home / "runs/916bdc/node1-4829.jsonl").write_text(
+        journal.replace("/data/exp", str(tmp_path)).replace('"code":0', '"code":1')
+    )
     copy = tmp_path / ".last.pt.elbowroom-previous"
     copy.write_bytes(b"the only whole save")
     assert copy.name in elbowroom("explain", "916bdc").stdout
