@@ -1,13 +1,11 @@
 """`--spill` under pressure: many writers, many files, a lost reserve, a purged spill folder, and the next save."""
 
 import os
-import re
 import shutil
-from pathlib import Path
+import time
 
 import pytest
 
-from support.cramped import fill
 from support.jobs import wait_until
 from support.spilling import is_whole, job, links, names, targets
 
@@ -34,19 +32,6 @@ def test_busy_writers_leave_the_reserve_alone(elbowroom, mounts, away, kind):
     run = elbowroom("run", "--wait", "0", "--spill", away, *job(source), cwd=disk)
     assert run.returncode == 0 and "no room even" not in run.stderr, run
     assert links(disk) and all(is_whole(disk / f"item{n}.npy", n, 300_000) for n in range(80))
-
-
-def test_a_missing_reserve_gets_freed_room_before_the_held_call(elbowroom, mounts, away, tmp_path):
-    """The folder's long name makes each link take a block."""
-    disk, go = mounts.tmpfs("7m"), tmp_path / "go"
-    filler = fill(disk, leave=0)
-    source = "print('ready', flush=True); wait_for(sys.argv[1]); save('big', 1)"
-    run = elbowroom.start("run", "--spill", away / ("long" * 40), *job(source, go), cwd=disk).expect("ready")
-    go.touch()
-    run.expect("Holding")
-    assert "no room even for a symlink" in run.stderr
-    os.truncate(filler, filler.stat().st_size - 32768)
-    assert run.wait().returncode == 0 and links(disk) == ["big"] and is_whole(disk / "big", 1), run
 
 
 def test_a_closed_file_is_spilled_with_no_reserve_and_no_room_for_its_link(elbowroom, mounts, away):
@@ -92,37 +77,24 @@ def test_a_purged_spill_folder_is_used_again_and_the_loss_is_named(elbowroom, di
     assert all(is_whole(disk / f"model.{n}.pth", n) for n in range(1, 5))
 
 
-PACED = """
-    for number in range(3):
-        saves([number])
-        time.sleep(1.2)
-    wait_for(sys.argv[1])
-"""
+def paced(count):
+    return f"for number in range({count}): saves([number]); time.sleep(1.2)\nwait_for(sys.argv[1])\n"
 
 
-def test_room_is_made_between_saves(elbowroom, disk, away, tmp_path):
-    source = PACED + "    saves([3]); wait_for(sys.argv[2]); saves([4])"
-    run = elbowroom.start("run", "--spill", away, *job(source, tmp_path / "3", tmp_path / "4"), cwd=disk)
-    wait_until(lambda: targets(away) == ["model.0.pth"], describe=run.__repr__)
-    assert links(disk) == []  # only copied, since nobody knows that another save comes
-    status = (disk / "model.0.pth").stat()
-    read_lease = rf"READ +\d+ {os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino} "
-    wait_until(lambda: re.search(read_lease, Path("/proc/locks").read_text()), describe=run.__repr__)
-    os.close(os.open(disk / "model.0.pth", os.O_RDONLY | os.O_NONBLOCK))  # as a backup by tar does
-    (tmp_path / "3").touch()
+def test_after_the_first_shortage_room_is_made_between_saves(elbowroom, disk, away, tmp_path):
+    run = elbowroom.start("run", "--spill", away, *job(paced(4) + "saves([4])", tmp_path / "go"), cwd=disk)
     wait_until(lambda: links(disk) == ["model.0.pth", "model.1.pth"], describe=run.__repr__)
-    (tmp_path / "4").touch()
+    (tmp_path / "go").touch()
     assert run.wait().returncode == 0 and all(is_whole(disk / f"model.{n}.pth", n) for n in range(5)), run
     assert all(hold["path"].endswith("model.3.pth") for hold in elbowroom.journal().all("hold"))
 
 
-@pytest.mark.parametrize("then", ["pass", "save('model.0.pth', 0)"], ids=["ends", "rewrites the copied file"])
-def test_a_run_that_fits_after_all_moves_nothing(elbowroom, disk, away, tmp_path, then):
-    run = elbowroom.start("run", "--spill", away, *job(f"{PACED}    {then}", tmp_path / "go"), cwd=disk)
-    wait_until(lambda: targets(away) == ["model.0.pth"], describe=run.__repr__)
+def test_a_forecast_alone_moves_nothing(elbowroom, disk, away, tmp_path):
+    run = elbowroom.start("run", "--spill", away, *job(paced(3), tmp_path / "go"), cwd=disk).expect("--spill moves")
+    wait_until((disk / "model.2.pth").exists)
+    wait_until(lambda: time.time() > (disk / "model.2.pth").stat().st_mtime + 1.2)  # when the next save would begin
     (tmp_path / "go").touch()
-    assert run.wait().returncode == 0 and "moved" not in run.stderr, run
-    assert links(disk) == names(away) == [] and is_whole(disk / "model.0.pth", 0)
+    assert run.wait().returncode == 0 and "moved" not in run.stderr and links(disk) == names(away) == [], run
 
 
 def test_the_outputs_own_filesystem_is_pointed_out_and_not_promised(elbowroom, disk, tmp_path):

@@ -46,6 +46,29 @@ def test_checks_for_room_first(elbowroom, spilled, disk):
     assert restore.returncode == 1 and "6.0 MB is needed" in restore.stderr and len(links(disk)) == 3, restore
 
 
+MANY = "[save(f'frames/{number}', number, 12_000) for number in range(150)]; save('filler', 0, 2_000_000)"
+
+
+def test_asks_only_for_the_room_that_small_files_take(elbowroom, mounts, away):
+    disk = mounts.tmpfs("2m")
+    assert elbowroom("run", "--spill", away, *job(MANY), cwd=disk).returncode == 0 and len(links(disk)) > 100
+    mounts.mount(["-o", f"remount,size={150 * 12_288 + 2_002_944 + 20_480}"], at=disk)
+    restore = elbowroom("restore")
+    assert restore.returncode == 0 and links(disk) == [], restore
+
+
+@pytest.mark.parametrize("end", ["os.remove('filler')", "pass"])
+def test_many_files_get_a_summary(elbowroom, mounts, end):
+    disk, memory = mounts.tmpfs("2m"), mounts.tmpfs("8m")
+    run = elbowroom("run", "--spill", memory, *job(f"{MANY}; {end}"), cwd=disk)
+    assert run.returncode == 0 and len(run.stderr.splitlines()) < 45, run
+    if end == "pass":
+        shutil.rmtree(disk / "frames")
+        assert " more\n" in run.stderr and len(elbowroom("restore").stdout.splitlines()) < 30
+    else:
+        assert " more files (" in run.stderr and links(disk) == []
+
+
 @pytest.mark.parametrize("source", ["run", "output folder", "spill folder", "renamed folder"])
 def test_brings_everything_home_and_can_be_repeated(elbowroom, roomy, disk, away, home, source):
     out = (disk / "out").rename(disk / "new") if source == "renamed folder" else disk / "out"

@@ -236,24 +236,6 @@ def test_a_changed_file_drops_out_of_its_batch_alone(scenes, abilities):
     assert len(names(path.parent)) == 301 and path.parent.stat().st_mtime == 5
 
 
-def test_a_waiting_copy_admits_readers_but_is_not_swapped_under_one(scenes):
-    path, spill_folder = next(scenes)
-    paths = was_read, is_read, was_wanted = [path.with_name(name) for name in ("was read", "is read", "was wanted")]
-    for each in paths:
-        each.write_bytes(DATA)
-    with contextlib.closing(Store.create(str(spill_folder), "test")) as store:
-        taken = claim_all(list(map(str, paths)), mount_of(str(path), read_mounts()))
-        with contextlib.closing(Batch(store, taken)) as batch:
-            batch.copy(lambda count: None)
-            batch.admit_readers(True)
-            os.close(os.open(was_read, os.O_RDONLY | os.O_NONBLOCK))
-            with pytest.raises(BlockingIOError):
-                os.open(was_wanted, os.O_WRONLY | os.O_NONBLOCK)
-            with is_read.open("rb"):
-                batch.swap(quiet, lambda count: None)
-    assert [each for each in paths if each.is_symlink()] == [was_read] and targets(spill_folder) == ["was read"]
-
-
 def test_the_folders_time_is_kept_unless_the_job_changed_the_folder(scenes, abilities, monkeypatch):
     path, spill_folder = next(scenes)
     spill(path, spill_folder)

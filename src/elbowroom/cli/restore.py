@@ -1,4 +1,4 @@
-"""`elbowroom restore`: brings spilled files home, and puts back what /dev/shm could not hold."""
+"""`elbowroom restore`: brings spilled files home."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         metavar="RUN|DIR",
         help="a run's id (default: the latest run), a name for all runs of that name, "
-        "a job's output folder, a spill folder, or left-in-shm/RUN",
+        "a job's output folder, or a spill folder",
     )
 
 
@@ -38,17 +38,19 @@ def run(args: argparse.Namespace) -> int:
 
     leave_outer_guard()  # a guarded process does not see the links
     is_folder = args.source is not None and os.path.isdir(args.source)
-    if is_folder and left_in_shm.is_store(os.path.realpath(args.source)):
-        return 0 if all(_put_back([os.path.realpath(args.source)])) else 1
     with contextlib.closing(Restoration()) as work:
-        put_back = []
-        if is_folder:
-            work.add_folder(os.path.realpath(args.source), _recorded_stores())
-        else:
+        shm_stores = []
+        if not is_folder:
             attempts = _ended_attempts(args.source)
             # The newest first, since what is back in /dev/shm is not replaced.
-            put_back = _put_back([store for stored in reversed(attempts) for store in _shm_stores_of(stored)])
+            shm_stores = [store for stored in reversed(attempts) for store in _shm_stores_of(stored)]
             work.add_stores(dict.fromkeys(store for stored in attempts for store in _stores_of(stored)))
+        elif left_in_shm.is_store(os.path.realpath(args.source)):
+            shm_stores = [os.path.realpath(args.source)]
+        else:
+            work.add_folder(os.path.realpath(args.source), _recorded_stores())
+        shm_count, problems = _put_back(shm_stores)
+        work.problems += problems
         work.prepare()
         if shortages := work.shortages():
             lines = [
@@ -64,12 +66,12 @@ def run(args: argparse.Namespace) -> int:
             except KeyboardInterrupt:
                 print(f"interrupted after {counted(work.restored, 'file')}; every file is whole. Run it again to go on")
                 raise
-        _report(work, has_spoken=bool(put_back))
-        return 1 if work.problems or not all(put_back) else 0
+        _report(work, has_spoken=shm_count > 0)
+        return 1 if work.problems else 0
 
 
-def _put_back(stores: list[str]) -> list[bool]:
-    """Whether each kept file is now in /dev/shm."""
+def _put_back(stores: list[str]) -> tuple[int, list[str]]:
+    """How many files release 0.2.0 kept there for /dev/shm, and why any of them stays."""
     from elbowroom.fileops import left_in_shm
     from elbowroom.supervisor.shm.links import remove_stale_links
 
@@ -77,17 +79,15 @@ def _put_back(stores: list[str]) -> list[bool]:
     if files:
         with contextlib.suppress(OSError):
             remove_stale_links()
-    outcomes = []
+    problems = []
     for store, kept, path in files:
         try:
             left_in_shm.put_back(store, kept, path)
         except OSError as error:
-            print(printable(f"elbowroom: {path} stays in {kept}: {error.strerror}"), file=sys.stderr)
-            outcomes.append(False)
-        else:
-            print(printable(f"put {path} back"))
-            outcomes.append(True)
-    return outcomes
+            problems.append(f"{path} stays in {kept}: {error.strerror}")
+    if len(files) > len(problems):
+        print(f"put {counted(len(files) - len(problems), 'file')} back in /dev/shm")
+    return len(files), problems
 
 
 def _ended_attempts(reference: str | None) -> list[StoredRun]:
@@ -126,6 +126,8 @@ def _stores_of(stored: StoredRun) -> list[str]:
 
 
 def _report(work: Restoration, *, has_spoken: bool) -> None:
+    from elbowroom.fileops.restore_all import abridged
+
     lines = []
     if work.restored:
         lines.append(f"brought {counted(work.restored, 'file')} ({format_size(work.restored_bytes)}) home")
@@ -134,7 +136,7 @@ def _report(work: Restoration, *, has_spoken: bool) -> None:
     if work.kept:
         kept = f"{counted(len(work.kept), 'file')} ({format_size(sum(file.size_bytes for file in work.kept))})"
         lines.append(f"{kept} kept in the spill folder, since a moved or copied link may still lead there:")
-        lines += [f"  {file.target} ({format_size(file.size_bytes)}, was {file.origin})" for file in work.kept]
+        lines += abridged([f"  {f.target} ({format_size(f.size_bytes)}, was {f.origin})" for f in work.kept])
         lines.append("if the links were moved, copied or are not mounted here, restore the folder that they are in;")
         lines.append("delete these files only if nothing needs them, since each may be the only copy")
         if idle := work.idle_stores():
@@ -142,11 +144,12 @@ def _report(work: Restoration, *, has_spoken: bool) -> None:
         elif work.deletable() and not _can_ask():
             lines.append("  on a terminal, this command offers to delete them")
     if unlisted := work.unlisted():
-        lines += ["left in the spill folder, since its manifest does not list them:", *(f"  {p}" for p in unlisted)]
+        lines.append("left in the spill folder, since its manifest does not list them:")
+        lines += abridged([f"  {path}" for path in unlisted])
     for line in lines:
         print(printable(line))
     _offer_deletion(work)
-    for problem in work.problems:
+    for problem in abridged(work.problems):
         print(f"elbowroom: {printable(problem)}", file=sys.stderr)
 
 

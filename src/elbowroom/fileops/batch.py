@@ -67,7 +67,7 @@ class Batch:
             if count:
                 move.claim.check()
             progress(count)
-            self.check_if_due(besides=move)
+            self._check_if_due(besides=move)
 
         try:
             move.copied = fill(move.file, move.claim.fd, advance, sync=sync)
@@ -75,7 +75,7 @@ class Batch:
             move.claim.check()  # a file that was cut short is no fault of the store
             raise
 
-    def check_if_due(self, besides: Move | None = None) -> None:
+    def _check_if_due(self, besides: Move) -> None:
         """Lets go of the files that someone waits to open."""
         if time.monotonic() > self._check_at:
             began = time.monotonic()
@@ -84,25 +84,8 @@ class Batch:
                     self.call_off(move, InUse("it was opened meanwhile"))
             self._check_at = began + max(_CHECK_S, (time.monotonic() - began) * _REST_FACTOR)
 
-    def check(self) -> None:
-        """The same, and of those that have changed."""
-        for move in self.pending:
-            try:
-                move.claim.check()
-            except (InUse, OSError) as error:
-                self.call_off(move, error)
-
-    def admit_readers(self, are_admitted: bool) -> None:
-        """While the copies wait for their swap, only a write calls a move off."""
-        for move in self.pending:
-            try:
-                move.claim.admit_readers(are_admitted)
-            except (InUse, OSError) as error:
-                self.call_off(move, error)
-
     def swap(self, quiet: Quiet, progress: Progress) -> None:
         """Raises CannotLink; the files that had moved by then stay moved."""
-        self.admit_readers(False)
         look_for_users([move.claim for move in self.pending if move.claim.is_leased])
         with contextlib.ExitStack() as opened:
             folders: dict[str, Folder] = {}

@@ -30,7 +30,6 @@ class Claim:
         """`mount` is for `claim_all`, which then does the waiting and the searching for all."""
         self.path = path
         self.has_users = False
-        self._lease_kind = fcntl.F_WRLCK
         is_alone = mount is None
         try:
             self.fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -63,18 +62,7 @@ class Claim:
 
     @property
     def is_awaited(self) -> bool:
-        return self.is_leased and fcntl.fcntl(self.fd, fcntl.F_GETLEASE) != self._lease_kind
-
-    def admit_readers(self, are_admitted: bool) -> None:
-        """For a long claim: a write lease fails an open with O_NONBLOCK, as tar and grep use. Raises InUse."""
-        self.check()
-        kind = fcntl.F_RDLCK if are_admitted else fcntl.F_WRLCK
-        if self.is_leased and kind != self._lease_kind:
-            try:
-                fcntl.fcntl(self.fd, fcntl.F_SETLEASE, kind)
-            except BlockingIOError:
-                raise InUse("it is open") from None
-            self._lease_kind = kind
+        return self.is_leased and fcntl.fcntl(self.fd, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
     def check(self, *, renamed: bool = False) -> None:
         """Raises InUse if the file has been opened or changed. Cheap."""

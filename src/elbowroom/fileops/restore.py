@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,9 +13,12 @@ from elbowroom.fileops.spill_store import MANIFEST, Spilled, is_store, store_of
 from elbowroom.fileops.spill_when_full import stone_of, straighten
 from elbowroom.fileops.swap import SPARE_PREFIX, Folder
 from elbowroom.libc import born_ns
+from elbowroom.limits.memory import find_memory
+from elbowroom.limits.mounts import mount_of, read_mounts
 from elbowroom.limits.suggest import writable_bytes
 
-_SLACK_BYTES = 16 << 10  # for the last block, and the filesystem's own bookkeeping
+SLACK_BYTES = 16 << 10  # once on a mount: for the filesystem's bookkeeping, and the link that goes after its copy came
+_BLOCK_BYTES = 4096
 
 
 @dataclass
@@ -80,13 +84,18 @@ def note_unknown_twins(file: Spilled) -> None:
             file.store.note(file, durable=True)
 
 
-def need_bytes(file: Spilled) -> int:
-    """The room that one copy takes at home."""
-    return data_bytes(os.stat(file.target)) + _SLACK_BYTES
+def need_bytes(file: Spilled, link: str) -> int:
+    """The room that a copy takes at home, beyond what its link takes now."""
+    blocks = math.ceil(data_bytes(os.stat(file.target)) / _BLOCK_BYTES)
+    return max(0, blocks * _BLOCK_BYTES - os.lstat(link).st_blocks * 512)
 
 
-def fits(file: Spilled, link: str) -> bool:
-    return need_bytes(file) <= writable_bytes(os.path.dirname(link))
+def room_for_restoring(folder: str) -> int:
+    """On a tmpfs, that is also bounded by the memory that is left."""
+    free_bytes = writable_bytes(folder)
+    if mount_of(folder, read_mounts()).is_memory:
+        return min(free_bytes, find_memory().read().headroom_bytes)
+    return free_bytes
 
 
 def by_inode(links: Iterable[str]) -> list[list[str]]:
@@ -116,6 +125,8 @@ def bring_home(file: Spilled, link: str, progress: Progress, twin: str | None = 
             raise InUse("it was changed meanwhile")
         if os.path.lexists(os.path.join(home, file.spare)):
             raise OSError(errno.EEXIST, f"another version of it lies beside it as {file.spare}")
+        if journal := file.journal():
+            raise InUse(f"its journal {journal} has to be applied first, so open it once outside elbowroom")
         try:
             if twin:
                 with folder.unnoticed():

@@ -13,7 +13,14 @@ from elbowroom.fileops.spill_store import MANIFEST, Spilled, Store, store_of
 from elbowroom.fileops.spill_when_full import stone_of
 from elbowroom.fileops.swap import Folder, Tangled
 from elbowroom.limits.mounts import mount_of, read_mounts
-from elbowroom.limits.suggest import writable_bytes
+
+_MOST_LISTED = 20
+
+
+def abridged(lines: list[str]) -> list[str]:
+    """The first lines of a list of files, and a count of the others."""
+    more = len(lines) - _MOST_LISTED
+    return [*lines[:_MOST_LISTED], f"  and {more:,} more"] if more > 0 else lines
 
 
 class Restoration:
@@ -107,12 +114,15 @@ class Restoration:
     def shortages(self) -> list[tuple[str, int, int]]:
         """The mounts that lack room, each with the bytes needed and the bytes free."""
         mounts = read_mounts()
-        needs: dict[str, tuple[str, int]] = {}
+        point_of = cache(lambda folder: mount_of(folder, mounts).point)
+        needs: dict[str, tuple[str, int]] = {}  # by mount point: a folder on it, and the bytes
         for file, links in self._wanted.items():
-            for folder in (os.path.dirname(names[0]) for names in restore.by_inode(links)):
-                point = mount_of(folder, mounts).point
-                needs[point] = (folder, needs.get(point, ("", 0))[1] + restore.need_bytes(file))
-        rooms = [(point, need, writable_bytes(folder)) for point, (folder, need) in needs.items()]
+            for link, *_ in restore.by_inode(links):
+                folder = os.path.dirname(link)
+                _, so_far = needs.get(point_of(folder), ("", restore.SLACK_BYTES))
+                with contextlib.suppress(OSError):  # `bring_all` tells of it
+                    needs[point_of(folder)] = (folder, so_far + restore.need_bytes(file, link))
+        rooms = [(point, need, restore.room_for_restoring(folder)) for point, (folder, need) in needs.items()]
         return [(point, need, free) for point, need, free in rooms if need > free]
 
     def bring_all(self, progress: Progress) -> None:

@@ -13,9 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from elbowroom.errors import ElbowroomError, UsageError
+from elbowroom.fileops.companions import JOURNAL_SUFFIXES, database_of
 from elbowroom.fileops.copying import sync_folder
 from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX
 from elbowroom.libc import born_ns, set_aside
+from elbowroom.limits.mounts import bare_mount_point
 
 FORMAT = 1
 MANIFEST = "manifest.jsonl"
@@ -24,6 +26,9 @@ STONE_SUFFIX = ".via"
 
 _MANIFEST_RESERVE_BYTES = 64 << 10  # so that renames and deletions can still be noted once the folder is full
 _FACTS = {"origin": str, "links": list, "whole": bool, "carried": bool, "folder_inode": int, "born_ns": int}
+_TEMPORARY_MARK = re.compile(
+    r"\.(incomplete|partial|part|te?mp|(cr)?download)(?=$|[._-])|[_-](incomplete|te?mp)(?=$|\.)|^\.?tmp[._-]?|~$", re.I
+)
 _STORE_NAME = re.compile(PREFIX + r"[0-9a-f]{6,8}(-\d+)?-[0-9a-f]{4}")
 
 
@@ -56,6 +61,22 @@ class Spilled:
             return os.stat(self.target).st_size
         except OSError:
             return 0
+
+    def journal(self) -> str | None:
+        """What a database that was opened through its link, outside elbowroom, has left beside the target."""
+        for path in (self.target + suffix for suffix in JOURNAL_SUFFIXES):
+            if os.path.isfile(path) and not os.path.islink(path) and os.path.getsize(path):
+                return None if path in self.store.files else path
+        return None
+
+    def block_journal(self, journal: str) -> None:
+        """Puts a symlink where SQLite outside elbowroom would look for `journal`, which the job has made at home.
+
+        A database can be moved unawares while it is still empty. SQLite refuses a journal that is a symlink, whereas
+        it would take a missing one to mean that a transaction which a kill cut short was complete.
+        """
+        with contextlib.suppress(OSError):
+            os.symlink(journal, self.target + journal.removeprefix(database_of(journal)))
 
     def _is_meant_by(self, link_text: str) -> bool:
         return link_text == self.target or os.path.basename(link_text) == self.stone_name
@@ -173,11 +194,11 @@ class Store:
         return self.begin_all([path])[0]
 
     def begin_all(self, paths: list[str]) -> list[Spilled]:
-        """Chooses a target for each path, with the same base name. No target is ever used twice."""
+        """Chooses a target for each path, with much the same base name. No target is ever used twice."""
         files = []
         inodes: dict[str, int] = {}
         for path in paths:
-            folder, name = os.path.split(path)
+            folder, name = os.path.dirname(path), _lasting_name(path)
             shelf, names = self._shelves.get(folder, ("", {name}))
             # A job that resolves links can change the shelf, and a filesystem may take `A.pt` and `a.pt` for one name.
             is_there = folder in inodes or os.path.isdir(shelf)
@@ -193,7 +214,7 @@ class Store:
 
     def _new_shelf(self, folder: str) -> str:
         self._shelf_count += 1
-        shelf = os.path.join(self.path, f"{self._shelf_count}-{os.path.basename(folder)[:40]}")
+        shelf = os.path.join(self.path, f"{self._shelf_count}-{_lasting_name(folder)[:40]}")
         os.mkdir(shelf, 0o700)
         with contextlib.suppress(OSError):
             _admit_as(folder, shelf)
@@ -220,6 +241,9 @@ class Store:
         """Deletes the target."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(file.target)
+        for blocker in filter(os.path.islink, (file.target + suffix for suffix in JOURNAL_SUFFIXES)):
+            if blocker not in self.files:
+                os.unlink(blocker)
         self.forget(file)
 
     def forget(self, file: Spilled) -> None:
@@ -231,6 +255,7 @@ class Store:
     def unlisted(self) -> list[str]:
         """What lies beside the targets: a job that resolves a link may write there."""
         paths = [os.path.join(top, name) for top, _, names in os.walk(self.path) for name in names]
+        paths = [path for path in paths if not (path.endswith(JOURNAL_SUFFIXES) and os.path.islink(path))]
         ours = {os.path.join(self.path, MANIFEST), *self.files}
         passing = (SPARE_PREFIX, ".nfs", ".fuse_hidden")
         return sorted(path for path in paths if path not in ours and not os.path.basename(path).startswith(passing))
@@ -250,11 +275,22 @@ class Store:
                 os.rmdir(self.path)
 
 
+def _lasting_name(path: str) -> str:
+    """The base name without the marks of a temporary file.
+
+    A target keeps its name when the job finishes the file and renames it, and people clear away `*.incomplete`.
+    """
+    name = _TEMPORARY_MARK.sub("", os.path.basename(path))
+    return name if name.strip(".") else "file"
+
+
 def check_spill_folder(folder: str) -> None:
     """Makes it if need be, and tries it. Raises UsageError; one that is merely full may have room later."""
     probe = os.path.join(folder, f"{SPARE_PREFIX}{os.urandom(4).hex()}.probe")
     if "\0" in folder:
         raise UsageError(f"the spill folder {folder!r} has a null character in its name")
+    if point := bare_mount_point(folder):
+        raise UsageError(f"the spill folder {folder} belongs on {point}, which is not mounted; mount it first")
     try:
         os.makedirs(folder, exist_ok=True)
         os.mkdir(probe, 0o700)

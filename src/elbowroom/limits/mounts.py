@@ -1,5 +1,6 @@
 """Which mount a path is on, and how much room it has."""
 
+import contextlib
 import os
 import re
 import sys
@@ -82,6 +83,18 @@ def mount_of(real_path: str, mounts: list[Mount]) -> Mount:
     """The mount that holds `real_path`, which has no symlinks in it. Touches no filesystem, so it cannot hang."""
     holding = [mount for mount in reversed(mounts) if is_within(real_path, mount.point)]
     return max(holding, key=lambda mount: len(mount.point), default=Mount(os.sep, "unknown", "unknown"))
+
+
+def bare_mount_point(path: str) -> str | None:
+    """The empty folder above `path` on which /etc/fstab expects a disk."""
+    with contextlib.suppress(OSError), open("/etc/fstab", "rb") as file:
+        real_path = os.path.realpath(path)
+        rows = [line.split() for line in file if not line.lstrip().startswith(b"#")]
+        for point in (os.path.realpath(_unescape(row[1])) for row in rows if row[1:] and row[1].startswith(b"/")):
+            # The listing comes first, since it starts an automount.
+            if is_within(real_path, point) and not os.listdir(point) and mount_of(point, read_mounts()).point != point:
+                return point
+    return None
 
 
 def room_at(path: str) -> Capacity:

@@ -1,6 +1,5 @@
 """Spills closed files: makes batches of them, finds each batch a store, and tells of it."""
 
-import contextlib
 import math
 import os
 import resource
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from elbowroom.fileops.batch import Batch
 from elbowroom.fileops.claim import Claim, InUse, claim_all
+from elbowroom.fileops.companions import is_source, why_tied
 from elbowroom.fileops.copying import Progress, data_bytes
 from elbowroom.fileops.spill import CannotLink, Quiet
 from elbowroom.fileops.spill_store import Store
@@ -21,7 +21,7 @@ from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.destinations import Destinations, require_home
 from elbowroom.supervisor.remedies.safety.objections import Objections
 from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
-from elbowroom.supervisor.remedies.worker import Cancelled, Worker
+from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.text import counted
 from elbowroom.units import KIB, MIB, format_size
 
@@ -31,9 +31,8 @@ _BLOCK_BYTES = 4 * KIB
 _MOST_FILES, _MOST_BYTES = 1000, 32 * MIB  # in one batch, unless it is one file
 _TRIES = 3  # the supervisor's own look at a checkpoint, or a passing reader, is soon over
 _AGAIN_S = 0.03
-_SOON_S = 2.0  # a shortage this soon after the last one gets more small files moved than that did
-_GROWTH = 3
-_REUSE_FACTOR = 200  # a list of candidates serves this many times as long as it took to make
+# A round moves at least these shares of the candidates, so that a job with many files is not held for each.
+_SMALL_SHARE, _LARGE_SHARE = 0.1, 0.001
 _LINES_APART_S = 10.0
 
 
@@ -45,8 +44,6 @@ class Effort:
     objections: Objections
     progress: Progress
     full_mounts: set[str] = field(default_factory=set)
-    only_copies: bool = False  # the batches go to `copied`, for `Batches.finish` or `Batch.close`
-    copied: list[Batch] = field(default_factory=list)
     busy: list[WrittenFile] = field(default_factory=list)  # were open when their turn came
     count: int = 0  # of the files dealt with
     freed_bytes: int = 0
@@ -71,78 +68,58 @@ class Batches:
         self._spilled_links = spilled_links
         self._destinations = destinations
         self._quiet = quiet
-        self._queues: dict[str, tuple[float, deque[WrittenFile]]] = {}  # by mount: until when it serves, and the rest
-        self._latest: dict[str, tuple[float, int]] = {}  # by mount: when small files were last moved, and how many
         self._untold: dict[str, tuple[int, int]] = {}  # by spill folder: the count and bytes of small files
         self._told_at = -math.inf
 
     def free(self, effort: Effort, least_bytes: int, wanted_bytes: int, besides: str = "") -> bool:
         """Moves the oldest files until `wanted_bytes` are free; none if all of them would not give `least_bytes`."""
         self._worker.assert_here()
-        serves_until, queue = self._queues.get(effort.mount, (0.0, deque()))
-        if time.monotonic() < serves_until:
-            self._work_off(effort, queue, least_bytes, wanted_bytes, besides)
-        if not effort.count:
-            self._work_off(effort, self._line_up(effort.mount), least_bytes, wanted_bytes, besides)
-        return effort.count > 0
-
-    def _line_up(self, mount: str) -> deque[WrittenFile]:
-        """Whether each may be touched is asked when its turn comes."""
-        began = time.thread_time()
-        files = [file for file in self._run.files.all(mount) if _is_candidate(file)]
+        files = [file for file in self._run.files.all(effort.mount) if _is_candidate(file) and file.path != besides]
+        if sum(file.disk_bytes for file in files) < least_bytes:
+            return False
         queue = deque(sorted(files, key=lambda file: (file.disk_bytes < _LARGE_BYTES, file.mtime_ns, file.opened_at)))
-        serves_s = (time.thread_time() - began) * _REUSE_FACTOR if len(files) > _MOST_FILES else 0.0
-        self._queues[mount] = (time.monotonic() + serves_s, queue)
-        return queue
-
-    def _work_off(
-        self, effort: Effort, queue: deque[WrittenFile], least_bytes: int, wanted_bytes: int, besides: str
-    ) -> None:
-        for file in queue:
-            if (least_bytes := least_bytes - (file.disk_bytes if file.path != besides else 0)) <= 0:
-                break
-        else:
-            return
-        moved_at, count = self._latest.get(effort.mount, (-math.inf, 0))
-        least_count = min(count * _GROWTH, _MOST_FILES) if time.monotonic() - moved_at < _SOON_S else 0
         for _ in range(_TRIES):
-            while chosen := self._choose(effort, queue, wanted_bytes, least_count, besides):
+            while chosen := self._choose(effort, queue, wanted_bytes):
                 self._place(effort, chosen, queue)
             if effort.count or not effort.busy:
                 break
             queue, effort.busy = deque(effort.busy), []
             time.sleep(_AGAIN_S)
-        if effort.count and effort.freed_bytes < effort.count * _LARGE_BYTES:
-            self._latest[effort.mount] = (time.monotonic(), effort.count)
+        return effort.count > 0
 
-    def _choose(
-        self, effort: Effort, queue: deque[WrittenFile], wanted_bytes: int, least_count: int, besides: str
-    ) -> list[_Choice]:
+    def _choose(self, effort: Effort, queue: deque[WrittenFile], wanted_bytes: int) -> list[_Choice]:
         chosen: list[_Choice] = []
         size_bytes = 0
-        claimed = sum(len(batch.moves) for batch in effort.copied)  # each keeps a descriptor
-        most_files = min(effort.most_files, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 - claimed)
+        most_files = min(effort.most_files, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         while queue and len(chosen) < most_files:
-            file, freed_bytes = queue[0], effort.freed_bytes + size_bytes
-            is_extra = file.disk_bytes < _LARGE_BYTES and effort.count + len(chosen) < least_count
-            if freed_bytes >= wanted_bytes and not (is_extra and freed_bytes < _MOST_BYTES):
+            file = queue[0]
+            least_count = int(len(queue) * (_SMALL_SHARE if file.disk_bytes < _LARGE_BYTES else _LARGE_SHARE))
+            if effort.freed_bytes + size_bytes >= wanted_bytes and effort.count + len(chosen) >= least_count:
                 break
             if chosen and size_bytes + file.disk_bytes > _MOST_BYTES:
                 break
             effort.progress(0)
+            choice = self._examine(effort, file)
+            if choice and chosen and choice.barred != chosen[0].barred:
+                break
             queue.popleft()
-            if _is_candidate(file) and file.disk_bytes < effort.unplaced_bytes and file.path != besides:
-                with contextlib.suppress(OSError):  # it is gone, or unreadable
-                    if not effort.objections.against_moving(file.path, status := os.lstat(file.path)):
-                        barred = self._destinations.barred(effort.objections.name_in_cache(file.path))
-                        if barred.issuperset(self._run.options.spill):
-                            continue
-                        if chosen and barred != chosen[0].barred:
-                            queue.appendleft(file)
-                            break
-                        chosen.append(_Choice(file, status, barred))
-                        size_bytes += status.st_blocks * 512
+            if choice:
+                chosen.append(choice)
+                size_bytes += choice.status.st_blocks * 512
         return chosen
+
+    def _examine(self, effort: Effort, file: WrittenFile) -> _Choice | None:
+        """None for a file that has to stay."""
+        if not _is_candidate(file) or file.disk_bytes >= effort.unplaced_bytes:
+            return None
+        try:
+            status = os.lstat(file.path)
+            if effort.objections.against_moving(file.path, status) or why_tied(file.path):
+                return None
+        except OSError:  # it is gone, or unreadable
+            return None
+        barred = self._destinations.barred(effort.objections.name_in_cache(file.path))
+        return None if barred.issuperset(self._run.options.spill) else _Choice(file, status, barred)
 
     def _place(self, effort: Effort, chosen: list[_Choice], queue: deque[WrittenFile]) -> None:
         """Moves those that fit in the first store with room for any, and puts the others back."""
@@ -181,41 +158,18 @@ class Batches:
             batch = Batch(store, claims)
         except OSError as error:
             return self._failed(effort, store, claims, error)
-        if not effort.only_copies:
-            self._announce(batch)
+        self._announce(batch)
         try:
             batch.copy(effort.progress)
-            if not effort.only_copies:
-                self._swap(batch, effort.progress)
+            self._swap(batch, effort.progress)
         except (CannotLink, OSError) as error:
             self._conclude(effort, batch, error)
             return self._failed(effort, store, claims, error) or any(move.is_done for move in batch.moves)
         except Exception as error:
             self._conclude(effort, batch, error)
             raise
-        if effort.only_copies:
-            batch.admit_readers(True)
-            effort.copied.append(batch)
-            effort.count += len(batch.pending)
-            effort.freed_bytes += sum(move.claim.status.st_blocks * 512 for move in batch.pending)
-        else:
-            self._conclude(effort, batch, None)
+        self._conclude(effort, batch, None)
         return True
-
-    def finish(self, effort: Effort, batch: Batch) -> None:
-        """Moves the files that `only_copies` has copied, where nothing speaks against that by now."""
-        for move in batch.pending:
-            if reason := effort.objections.against_moving(move.claim.path, move.claim.status):
-                batch.call_off(move, InUse(reason))
-        batch.moves = batch.pending
-        error: Exception | None = None
-        if batch.moves:
-            self._announce(batch)
-            try:
-                self._swap(batch, effort.progress)
-            except (Cancelled, CannotLink, OSError) as caught:
-                error = caught
-            self._conclude(effort, batch, error)
 
     def _claim(self, effort: Effort, chosen: list[_Choice]) -> list[Claim]:
         mount = self._run.mounts.holding(chosen[0].file.path, chosen[0].status.st_dev)
@@ -263,7 +217,7 @@ class Batches:
                 self._spilled_links.remove(move.file)
             if isinstance(move.error, InUse) and (written := self._run.files.get(move.claim.path)):
                 effort.busy.append(written)
-        if not effort.only_copies and (failed := [move for move in batch.moves if not move.is_done]):
+        if failed := [move for move in batch.moves if not move.is_done]:
             self._worker.failed("spill", failed[0].claim.path, failed[0].error, len(failed))
         effort.count += len(done)
         effort.freed_bytes += sum(move.claim.status.st_blocks * 512 for move in done)
@@ -308,7 +262,7 @@ class Batches:
 
 
 def _is_candidate(file: WrittenFile) -> bool:
-    return file.created and not file.stand_in and file.disk_bytes >= _WORTH_BYTES
+    return file.created and not file.stand_in and file.disk_bytes >= _WORTH_BYTES and not is_source(file.path)
 
 
 def _count_within(chosen: list[_Choice], room_bytes: int) -> int:

@@ -38,7 +38,7 @@ class Destinations:
         self._reserves = reserves
         self.stores: list[Store] = []  # those of earlier attempts too
         self._stores: dict[str, Store] = {}
-        self._devices: dict[str, int] = {}  # by folder, as it was at first
+        self._places: dict[str, tuple[str, str]] = {}  # by folder: its real path and its mount point, at first
         self._linkable: set[tuple[Store, int]] = set()
         self._refused_bytes: dict[str, tuple[int, int]] = {}  # by folder: a size that failed, and the room shown then
 
@@ -49,8 +49,7 @@ class Destinations:
     def warn(self) -> None:
         self._worker.assert_here()
         for folder in self._run.options.spill:
-            with contextlib.suppress(OSError):
-                self._devices.setdefault(folder, os.stat(folder).st_dev)
+            self._place_of(folder)
             if reason := self.why_short_lived(folder):
                 self._run.say_once(
                     f"short-lived {folder}",
@@ -73,7 +72,7 @@ class Destinations:
         home = self._run.mounts.holding(path, device)
         for folder in self._run.options.spill:
             try:
-                self._start_over_if_emptied(folder)
+                self.prepare(folder)
                 if folder in barred or not self._suits(folder, home, device):
                     continue
                 if not self._has_room(folder, size_bytes):
@@ -113,15 +112,21 @@ class Destinations:
             self._worker.complain(f"cannot spill from {home.point} to {folder}: {reason}; {advice}")
         return not reason
 
-    def _start_over_if_emptied(self, folder: str) -> None:
+    def _place_of(self, folder: str) -> tuple[str, str]:
+        if folder not in self._places:
+            real_path = os.path.realpath(folder)
+            self._places[folder] = (real_path, mount_of(real_path, read_mounts()).point)
+        return self._places[folder]
+
+    def prepare(self, folder: str) -> None:
+        """Makes the folder again if it was purged. Raises OSError if its disk has gone and left a bare mount point."""
+        real_path, point = self._place_of(folder)
+        os.path.isdir(real_path)  # starts an automount that has expired
+        if point != os.sep and all(mount.point != point for mount in read_mounts()):
+            raise OSError(errno.ENODEV, f"its disk is no longer mounted on {point}")
         if folder in self._stores and not self._stores[folder].is_intact():
             del self._stores[folder]
-        existing = folder
-        while not os.path.lexists(existing):
-            existing = os.path.dirname(existing)
-        # On another device its filesystem was unmounted, and the folder would be made on the one underneath.
-        if existing != folder and os.stat(existing).st_dev == self._devices.get(folder):
-            os.makedirs(folder, exist_ok=True)
+        os.makedirs(real_path, exist_ok=True)
 
     def room_in(self, store: Store) -> int:
         refused_bytes = self._refused_bytes.get(self._folder_of(store), (1 << 62, 0))[0]

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from elbowroom.fileops.reserve import Reserve
 from elbowroom.limits.caches import known_caches
 from elbowroom.limits.mounts import SHM, Mount, room_at, usable_bytes
-from elbowroom.protocol import requests
 
 if TYPE_CHECKING:
     from elbowroom.supervisor.core.held_call import HeldCall
@@ -28,7 +27,6 @@ _LONGEST_PAUSE_S = 10.0  # for a swap that hangs
 _WRITES_S = 2.0  # for writes under way to end; their process may have been stopped or killed
 _NAMES_S = 0.01  # an open can block for good, so calls on names are not counted; this is for those under way
 _FREEING_S = (0.005, 0.02, 0.1)  # xfs, btrfs and ext4 hand freed room back a moment later
-_PROMPT_S, _LOOK_S = 1.0, 0.1
 _SPARE_RESERVES = 16  # without a flag, a reserve is taken only where it is a small part of what is free
 _BLOCK_BYTES = 8192  # the end of a file may have room in a block that it already has
 _RETRY_S = 5.0
@@ -46,8 +44,6 @@ class Reserves:
         self._disks = disks
         self._worker = worker
         self._reserves: dict[str, Reserve] = {}
-        self._seconds: dict[str, Reserve] = {}  # lent only once someone outside the job has taken the first
-        self._is_looking = threading.Event()
         self._folders: dict[str, str] = {}  # by mount point: where the job wrote last
         self._due = 0.0
 
@@ -67,37 +63,16 @@ class Reserves:
             return
         self._due = time.monotonic() + _RETRY_S
         for point, folder in self._folders.items():
-            kept = [self._reserves.get(point), *([self._seconds.get(point)] if options.spill else [])]
-            if not all(reserve and reserve.held_bytes == reserve.size_bytes for reserve in kept):
+            reserve = self._reserves.get(point)
+            if not reserve or reserve.held_bytes < reserve.size_bytes:
                 self._worker.submit(partial(self.take, folder, may_name=True))
 
     def missing_bytes(self, point: str) -> int:
         """What a spill has to free besides, so that the next one is possible too."""
-        kept = (self._reserves.get(point), self._seconds.get(point))
-        return sum(reserve.missing_bytes for reserve in kept if reserve)
+        return self._reserves[point].missing_bytes if point in self._reserves else 0
 
     def regain(self, holds: Collection[HeldCall]) -> float:
-        """Gives a lost reserve the first claim on room that anyone frees. Returns the seconds until the next call."""
-        self._run.loop.assert_here()
-        stuck = [hold for hold in holds if self._is_lost(hold.mount)] if self._run.options.spill else []
-        if not stuck or self._worker.stalled_s > _PROMPT_S:
-            self._run.shared.retry_only_when_told(0)
-        elif not self._is_looking.is_set():
-            self._is_looking.set()
-            self._run.shared.retry_only_when_told(_PROMPT_S)
-            folders = {hold.mount: os.path.dirname(hold.path) for hold in stuck}
-            self._worker.submit(partial(self._take_before, list(holds), list(folders.values())))
-        return _LOOK_S if holds else math.inf
-
-    def _is_lost(self, point: str) -> bool:
-        return point not in self._reserves or self._reserves[point].missing_bytes > 0
-
-    def _take_before(self, holds: list[HeldCall], folders: list[str]) -> None:
-        self._is_looking.clear()
-        for folder in folders:
-            self.take(folder, may_name=True)
-        for hold in holds:
-            hold.send(requests.RETRY)
+        return math.inf
 
     def take_early(self, command: list[str]) -> None:
         """Where the job is likely to write, since it can fill a nearly full mount before its first event is read."""
@@ -119,7 +94,6 @@ class Reserves:
             while self._run.files.made_folder(older):  # the job may remove its own folders, and expect them empty
                 older = os.path.dirname(older)
             reserve.take(folder, older if may_name else None)
-            self._seconds.setdefault(mount.point, Reserve(mount.fstype)).take(folder)
         elif not mount.is_remote:
             with contextlib.suppress(OSError):
                 room = room_at(folder)
@@ -148,8 +122,7 @@ class Reserves:
     def quiet(self, folder: str) -> Iterator[None]:
         """The job's writes have ended, and new ones wait, as do its calls on names. The reserve's room is free."""
         mount = self._run.mounts.holding(folder)
-        page, reserve, second = self._run.shared, self._on(mount), self._seconds.get(mount.point)
-        lent = [reserve, second] if second and reserve.missing_bytes else [reserve]
+        page, reserve = self._run.shared, self._on(mount)
         is_wanted = reserve.is_taken or self._run.options.spill
         was_whole = not reserve.missing_bytes
         done = threading.Event()
@@ -159,8 +132,7 @@ class Reserves:
         try:
             time.sleep(_NAMES_S)
             page.await_writes(_WRITES_S)
-            for each in lent:
-                each.release()
+            reserve.release()
             yield
         finally:
             if is_wanted:
@@ -169,8 +141,6 @@ class Reserves:
                     if reserve.missing_bytes:
                         time.sleep(patience_s)
                         reserve.take(folder)
-            if second:
-                second.take(folder)
             done.set()
             renewer.join()
             page.pause_writers(0)
@@ -182,5 +152,5 @@ class Reserves:
 
     def release(self) -> None:
         self._worker.assert_here()
-        for reserve in (*self._reserves.values(), *self._seconds.values()):
+        for reserve in self._reserves.values():
             reserve.release()

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from elbowroom.fileops.claim import InUse
+from elbowroom.fileops.companions import why_tied
 from elbowroom.fileops.copying import data_bytes
 from elbowroom.fileops.spill import CannotLink, repoint, spill_open
 from elbowroom.fileops.spill_store import Spilled, Store
@@ -80,8 +81,6 @@ class Spill(Remedy):
         self._saved_on.clear()
 
     def on_event(self, event: Event) -> None:
-        if event.kind == EventKind.WRITE:
-            self._ahead.save_begins(event.path)
         if event.kind == EventKind.READ:
             self._spilled_links.was_read(event.path)
         elif event.kind != EventKind.MISSING and self._spilled_links.on_event(event):
@@ -122,7 +121,6 @@ class Spill(Remedy):
         self._batches.tell_the_rest(now=True)
         losses = []
         if may_touch:
-            self._ahead.call_off()
             self._spilled_links.settle(check_all=True)
             losses = self._losses.write_off()
             bring_home_from_short_lived(self._run, self._worker, self._spilled_links, self._destinations)
@@ -135,18 +133,16 @@ class Spill(Remedy):
         """Closed files first, then the held one."""
         hold = round.call
         if hold.errno == errno.EFBIG:
-            self._ahead.call_off()
             return self._move_held(round, hold.need_bytes)
         if round.is_resting:
-            self._ahead.call_off()
             return self._move_held(round, bytes_to_finish(self._run, hold))
         if round.lacks_inodes:
-            self._ahead.call_off()  # the next remedy may want those files
             self._worker.complain(f"spilling cannot help {hold.mount}: it lacks inodes, and a symlink takes one too")
             return False
         effort = Effort(hold.mount, round.objections, round.progress, round.full_mounts)
         wanted_bytes = round.short_bytes + round.others_bytes + self._reserves.missing_bytes(hold.mount)
-        if self._ahead.on_shortage(effort) or self._batches.free(effort, round.short_bytes, wanted_bytes, hold.path):
+        self._ahead.were_short.add(hold.mount)
+        if self._batches.free(effort, round.short_bytes, wanted_bytes, hold.path):
             return True
         for path, reason in round.objections.refused_by_peers[:1]:
             self._worker.complain(f"cannot move {self._run.short(path)}: {reason}")
@@ -161,7 +157,8 @@ class Spill(Remedy):
         for _ in range(_TRIES):
             try:
                 status = os.lstat(hold.path)
-                if not (reason := round.objections.against_moving_open(hold, status)):
+                reason = round.objections.against_moving_open(hold, status) or why_tied(hold.path)
+                if not reason:
                     return self._move_open(round, status, more_bytes)
                 break
             except InUse as error:

@@ -10,6 +10,7 @@ from elbowroom.limits.procfs import DELETED
 from elbowroom.limits.suggest import writable_bytes
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
+from elbowroom.supervisor.remedies.destinations import Destinations
 from elbowroom.supervisor.remedies.remedy import Remedy, Round
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.text import short_file
@@ -19,7 +20,8 @@ from elbowroom.units import format_size
 class SpillNameless(Remedy):
     cures_file_cap = True
 
-    def __init__(self, run: Run, worker: Worker) -> None:
+    def __init__(self, run: Run, worker: Worker, destinations: Destinations) -> None:
+        self._destinations = destinations
         self._run = run
         self._worker = worker
 
@@ -46,6 +48,7 @@ class SpillNameless(Remedy):
         hold, need_bytes = round.call, data_bytes(status) + round.call.need_bytes
         text = f"moved {what} ({format_size(status.st_size)} so far) to {folder}; it is gone when the job closes it"
         try:
+            self._destinations.prepare(folder)
             if os.stat(folder).st_dev == status.st_dev:
                 self._worker.complain(f"cannot move {what} to {folder}: it is on the same filesystem")
                 return False

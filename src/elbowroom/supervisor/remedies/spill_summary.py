@@ -4,7 +4,15 @@ import os
 from typing import TYPE_CHECKING
 
 from elbowroom.fileops.claim import InUse
-from elbowroom.fileops.restore import bring_home, fits, note_unknown_twins, retire
+from elbowroom.fileops.restore import (
+    SLACK_BYTES,
+    bring_home,
+    need_bytes,
+    note_unknown_twins,
+    retire,
+    room_for_restoring,
+)
+from elbowroom.fileops.restore_all import abridged
 from elbowroom.fileops.spill_store import Spilled, store_of
 from elbowroom.fileops.swap import Tangled
 from elbowroom.supervisor.core.run import Run
@@ -17,33 +25,37 @@ from elbowroom.units import format_size
 if TYPE_CHECKING:
     from elbowroom.journal.records import SpilledRecord
 
-_MOST_LISTED = 20
-
 
 def bring_home_from_short_lived(
     run: Run, worker: Worker, spilled_links: SpilledLinks, destinations: Destinations
 ) -> None:
     """The newest first, since those are what a job resumes from."""
     doomed = {store for store in destinations.stores if destinations.why_short_lived(store.path)}
+    brought: list[tuple[str, int]] = []
     for file in reversed([file for file in spilled_links.all() if file.store in doomed]):
         note_unknown_twins(file)
         links = [link for link in file.live_links() if not store_of(link)]
-        if links and all([_bring(run, worker, file, link) for link in links]):  # noqa: C419 (each is tried)
+        arrived = [link for link in links if _bring(worker, file, link)]
+        brought += [(link, file.size_bytes) for link in arrived]
+        if links and arrived == links:
             spilled_links.remove(file)
             retire(file, just_restored=True)
+    if brought:
+        newest, size_bytes = brought[0][0], sum(size for _, size in brought)
+        others = f" and {counted(len(brought) - 1, 'more file')}" if brought[1:] else ""
+        text = f"brought {run.short(newest)}{others} ({format_size(size_bytes)}) home"
+        worker.act("restore", newest, size_bytes, text, {"count": len(brought)})
+        run.say(text)
 
 
-def _bring(run: Run, worker: Worker, file: Spilled, link: str) -> bool:
+def _bring(worker: Worker, file: Spilled, link: str) -> bool:
     try:
-        if not fits(file, link):
+        if need_bytes(file, link) + SLACK_BYTES > room_for_restoring(os.path.dirname(link)):
             return False
-        text = f"brought {run.short(link)} ({format_size(file.size_bytes)}) home"
-        worker.act("restore", link, file.size_bytes, text, {"target": file.target})
         bring_home(file, link, lambda count: None)
     except (InUse, Tangled, OSError) as error:
         worker.failed("restore", link, error)
         return False
-    run.say(text)
     return True
 
 
@@ -69,7 +81,7 @@ def summarise(run: Run, spilled_links: SpilledLinks, destinations: Destinations,
             at_risk += [file.origin for file in files]
             if files:
                 lines.append(f"  copy these to lasting storage now (cp -L), since {reason}:")
-            lines += [f"  at risk: {run.short(file.origin)} ({format_size(file.size_bytes)})" for file in files]
+            lines += abridged([f"  at risk: {run.short(f.origin)} ({format_size(f.size_bytes)})" for f in files])
     if away:
         lines.append(f"  symlinks stand in for them; once there is room: elbowroom restore {run.id}")
         lines.append("  outside elbowroom, copy them with cp -RL, rsync -L or tar -h, or the copy holds only the links")
@@ -84,12 +96,10 @@ def summarise(run: Run, spilled_links: SpilledLinks, destinations: Destinations,
             else "an unseen program"
         )
         lines.append(f"kept {counted(len(kept), 'spilled file')} whose links {who} may have copied:")
-        lines += [f"  {file.target} (was {run.short(file.origin)})" for file in kept[:_MOST_LISTED]]
-        if len(kept) > _MOST_LISTED:
-            lines.append(f"  and {len(kept) - _MOST_LISTED} more, which `elbowroom restore {run.id}` lists")
+        lines += abridged([f"  {file.target} (was {run.short(file.origin)})" for file in kept])
     if unlisted:
         lines.append(f"{counted(len(unlisted), 'file')} that elbowroom did not put there stayed in the spill folder:")
-        lines += [f"  {path}" for path in unlisted[:_MOST_LISTED]]
+        lines += abridged([f"  {path}" for path in unlisted])
     record: SpilledRecord = {
         "k": "spilled",
         "count": len(away),

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from functools import cache, partial
 
+from elbowroom.fileops.companions import JOURNAL_SUFFIXES, database_of
 from elbowroom.fileops.spill_store import Spilled
 from elbowroom.fileops.swap import SPARE_PREFIX
 from elbowroom.protocol.events import NEW_NAME, NO_LINK, OVER_NO_LINK, TWIN, Event, EventKind
@@ -121,6 +122,8 @@ class SpilledLinks:
             self._expose(program)
         if not self._by_target:
             return False
+        if event.kind == EventKind.WRITE and event.path.endswith(JOURNAL_SUFFIXES):
+            self._journal_opened(event.path)
         with self._lock:
             file = self._by_link.get(event.path)
             if file and event.flags & NO_LINK:  # the link had left that name unseen
@@ -141,6 +144,10 @@ class SpilledLinks:
                 self._may_be_elsewhere(copied)
                 self._linked(event.path, copied)
             return bool(self._changed)
+
+    def _journal_opened(self, journal: str) -> None:
+        if database := self._by_link.get(database_of(journal)):
+            self._worker.submit(partial(database.block_journal, journal))
 
     def _written_through_link(self, file: Spilled, pid: int) -> None:
         """The event names the target, but the run knows the file by its link."""

@@ -54,7 +54,7 @@ class Toolkit:
         self.remedies: tuple[Remedy, ...] = (
             NamedSaves(run, disks, worker, saves),
             spill,
-            SpillNameless(run, worker),
+            SpillNameless(run, worker, self.destinations),
             self.thin,
             self.keep,
             OnFull(run, disks, worker),

@@ -21,19 +21,13 @@ if TYPE_CHECKING:
 _TELLING_BYTES = MIB  # less can be lost in a filesystem's rounding
 _NOISE_BYTES = MIB  # the reserve, which a move may have let go of
 _SETTLE_S, _LOOK_S = 2.0, 0.1  # many filesystems free blocks in the background
-_FIRST_REST_S = 15.0
+_REST_S = 60.0  # not for good, since the next file may be newer than the snapshot that kept the last
 
 
 @dataclass
 class _Try:
     before: DiskSample
     gained_bytes: int  # right after it, before anyone could take them
-
-
-@dataclass
-class _Rest:
-    until: float
-    length_s: float
 
 
 class VainRounds:
@@ -43,7 +37,7 @@ class VainRounds:
         self._disks = disks
         self._worker = worker
         self._tries: WeakKeyDictionary[HeldCall, _Try] = WeakKeyDictionary()
-        self._rests: dict[str, _Rest] = {}  # by mount
+        self._rests_until: dict[str, float] = {}  # by mount
 
     def note_round(self, hold: HeldCall, before: DiskSample) -> None:
         """Where the disk showed room for the call, a limit is hidden, and its figures prove nothing."""
@@ -52,20 +46,16 @@ class VainRounds:
                 self._tries[hold] = _Try(before, self._gain(hold, before))
 
     def must_rest(self, hold: HeldCall, now: DiskSample, progress: Progress) -> bool:
-        """Not for good: the next file may be newer than the snapshot that keeps the last."""
-        rest = self._rests.get(hold.mount)
-        if (last := self._tries.pop(hold, None)) and (gone_bytes := self._gone_in_vain(hold, last, now, progress)):
-            length_s = rest.length_s * 2 if rest else _FIRST_REST_S
-            rest = self._rests[hold.mount] = _Rest(time.monotonic() + length_s, length_s)
+        """Whether the mount's closed files are to be left alone for now."""
+        last = self._tries.pop(hold, None)
+        if last and (gone_bytes := self._gone_in_vain(hold, last, now, progress)):
+            self._rests_until[hold.mount] = time.monotonic() + _REST_S
             self._worker.complain(
                 f"taking {format_size(gone_bytes)} off {hold.mount} freed nothing (a snapshot or another writer"
                 " may have the room), so other files stay for now",
                 key=f"in vain on {hold.mount}",
             )
-        elif last:
-            self._rests.pop(hold.mount, None)
-            return False
-        return rest is not None and time.monotonic() < rest.until
+        return time.monotonic() < self._rests_until.get(hold.mount, 0.0)
 
     def _gone_in_vain(self, hold: HeldCall, last: _Try, now: DiskSample, progress: Progress) -> int:
         gone_bytes = last.before["run_bytes"] - now["run_bytes"]  # less by what the job's other calls have written

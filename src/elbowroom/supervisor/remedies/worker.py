@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from elbowroom.journal.records import RemedyDetails, RemedyFailedRecord, RemedyRecord
     from elbowroom.supervisor.core.run import Run
 
-_BETWEEN_S = 0.05
 _RATION_BYTES, _RATION_S = 500_000, 30 * 86400.0  # at the start, and as much again in each such time
 _RECORD_BYTES = 120  # besides its texts
 
@@ -32,7 +31,6 @@ class Worker:
         self._maker = threading.current_thread()
         self._active_at = math.inf
         self._spent_bytes = 0
-        self.between_tasks: Callable[[], object] | None = None  # while set, it runs often, even with nothing to do
         self.is_stopping = False
         self.problems: list[str] = []  # what stood in the way of the latest remedy
 
@@ -52,7 +50,7 @@ class Worker:
         self._tasks.put(task)
 
     def _work(self) -> None:
-        while task := self._next_task():
+        while task := self._tasks.get():
             self.made_progress()
             try:
                 task()
@@ -61,13 +59,6 @@ class Worker:
             except Exception as error:
                 self._run.report_bug(error, "a remedy was left out")
             self._active_at = math.inf
-
-    def _next_task(self) -> Callable[[], object] | None:
-        between = self.between_tasks
-        try:
-            return self._tasks.get(timeout=_BETWEEN_S if between else None)
-        except queue.Empty:
-            return between
 
     def made_progress(self) -> None:
         self._active_at = time.monotonic()
