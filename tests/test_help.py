@@ -10,6 +10,11 @@ def test_with_no_arguments_it_prints_the_help(elbowroom):
     assert (job.returncode, job.stderr) == (0, "") and job.stdout == elbowroom("--help").stdout
 
 
+def test_help_before_a_command_is_that_commands_help(elbowroom):
+    job = elbowroom("help", "run")
+    assert (job.returncode, job.stdout) == (0, elbowroom("run", "--help").stdout) and "--spill" in job.stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [

@@ -2,9 +2,11 @@ import html
 import json
 import os
 import re
+import sys
 
 import pytest
 
+from elbowroom.errors import UsageError
 from elbowroom.journal.reader import Journal, read_journal
 from elbowroom.report.follow import Follower
 from elbowroom.report.page import render
@@ -60,8 +62,8 @@ def test_a_rescued_run_is_drawn_by_chromium_with_no_network(elbowroom, mounts, n
     assert console == []
     seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
     assert {"this run", "limit", "checkpoint", "hold", "remedy"} <= set(seen["legends"][f"Disk: {disk}"])
-    assert "limit" in seen["legends"]["Shared memory: /dev/shm"]
-    assert "limit" in seen["legends"]["Memory"]
+    assert "Shared memory: /dev/shm" not in seen["legends"]  # the job used none
+    assert "used" in seen["legends"]["Memory"]
     assert "main process" in seen["legends"]["Memory by process"]
     assert min(seen["lines"]) >= 2
     assert min(seen["widths"]) > 0.75
@@ -75,10 +77,14 @@ def test_a_rescued_run_is_drawn_by_chromium_with_no_network(elbowroom, mounts, n
 
 
 def test_a_failed_run_has_its_verdict_and_its_curve_meets_the_limit(elbowroom, mounts):
-    disk = mounts.tmpfs("8m")
+    disk = mounts.tmpfs("40m")
+    fill(disk, leave=8 << 20)
     elbowroom("run", "--wait", "0", "--", *python(SAVES, "exp"), cwd=disk)
     page = elbowroom("report", "-o", "-").stdout
     assert elbowroom.verdict()["summary"] in html.unescape(page)
+    text = page.partition("<script>")[0]
+    assert "`" not in text and "<code>du -xh" in text
+    assert all(max(figure["data"][0]["y"]) > 0 for figure in figures(page))
     traces = {trace["name"]: trace for trace in figures(page)[0]["data"]}
     assert traces["this run"]["y"][-1] == traces["limit"]["y"][-1] == pytest.approx(8.39, abs=0.1)
     assert "ENOSPC" in traces["failure"]["hovertext"][0]
@@ -138,8 +144,19 @@ def test_a_full_disk_leaves_the_earlier_page_whole(elbowroom, mounts):
     assert (sorted(os.listdir(disk)), (disk / "page.html").read_text()) == (["filler", "page.html"], "earlier")
 
 
-def test_a_missing_extra_is_named(elbowroom):
-    elbowroom("run", "--", "true")
-    source = "import sys; sys.modules['jinja2'] = None; from elbowroom.cli import main; sys.exit(main())"
-    job = elbowroom.spawn(python(source, "report")).wait()
-    assert (job.returncode, "elbowroom[report]" in job.stderr) == (2, True)
+@pytest.mark.parametrize(
+    ("hidden", "tool", "command"),
+    [
+        ("", "none", "{} -m pip install"),
+        ("pip", "uv", "uv pip install --python {}"),
+        ("pip", "none", "pip --python {} install"),
+    ],
+)
+def test_a_missing_extra_is_installed_into_elbowrooms_own_environment(monkeypatch, tmp_path, hidden, tool, command):
+    (tmp_path / tool).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for module in ("jinja2", hidden):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UsageError) as caught:
+        render("r", [])
+    assert str(caught.value).endswith(f": {command.format(sys.executable)} 'elbowroom[report]'")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 
 
 class ElbowroomError(Exception):
@@ -24,3 +25,20 @@ class CannotStart(ElbowroomError):
         reason = "command not found" if missing and "/" not in program else os.strerror(error_number)
         super().__init__(f"{program}: {reason}")
         self.exit_code = 127 if missing else 126
+
+
+class MissingExtra(UsageError):
+    """An optional package is not installed. The hint names elbowroom's own environment, which `pip` may not be."""
+
+    def __init__(self, feature: str, package: str | None, extra: str) -> None:
+        import importlib.util
+        import shlex
+        import shutil
+
+        if importlib.util.find_spec("pip"):  # also in the environments that pipx makes
+            install = [sys.executable, "-m", "pip", "install"]
+        elif shutil.which("uv"):
+            install = ["uv", "pip", "install", "--python", sys.executable]
+        else:
+            install = ["pip", "--python", sys.executable, "install"]
+        super().__init__(f"{feature} needs {package}; install it with: {shlex.join([*install, f'elbowroom[{extra}]'])}")

@@ -158,11 +158,21 @@ def test_guards_that_start_at_once_agree_and_write_only_their_own_journals(elbow
     assert all(path.suffix == ".jsonl" for path in (home / "runs").glob("*/*"))
 
 
-def test_a_name_reused_after_kill_9_is_a_new_run(elbowroom, home, tmp_path):
-    killed = elbowroom.start("run", "--name", "exp", "--", *waiting_job(tmp_path / "never")).expect("running")
+def test_a_sweep_with_one_name_is_a_run_for_each_job(elbowroom, tmp_path):
+    gate = tmp_path / "gate"
+    sweep = [elbowroom.start("run", "--name", "exp", "--", *waiting_job(gate, f"exit {n}")) for n in range(3)]
+    for job in sweep:
+        job.expect("running")
+    os.killpg(sweep[0].pid, signal.SIGKILL)
+    gate.touch()
+    assert [job.wait().returncode for job in sweep] == [-signal.SIGKILL, 1, 2]
     elbowroom("run", "--name", "exp", "true")
-    assert len(run_ids(home)) == 1
-    os.killpg(killed.pid, signal.SIGKILL)
-    killed.wait()
-    elbowroom("run", "--name", "exp", "true")
-    assert [len(run.paths) for run in list_runs() if run.name == "exp"][-2:] == [2, 1]
+    assert [len(run.paths) for run in list_runs() if run.name == "exp"][-5:] == [1, 1, 1, 1]
+
+
+def test_a_name_does_not_join_other_machines_unrelated_jobs(guard, monkeypatch, tmp_path):
+    alone = "torchrun --standalone --nproc-per-node 4 train.py"
+    assert guard("a", alone, "one node") != guard("b", alone, "one node")
+    first = guard("a", "python vision.py", "exp")
+    monkeypatch.chdir(tmp_path)
+    assert guard("b", "python vision.py", "exp") == first != guard("c", "python speech.py", "exp")

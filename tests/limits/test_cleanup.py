@@ -52,7 +52,7 @@ def advised(elbowroom, disk, environ, first="pass"):
 
 
 def follow(command):
-    environment = os.environ | {"PATH": TOOLS, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    environment = os.environ | {"PATH": TOOLS}
     subprocess.run(command, shell=True, check=True, input=b"y\n", env=environment)
 
 
@@ -74,14 +74,13 @@ def test_only_what_torch_downloaded_is_named(elbowroom, mounts):
     assert results.exists() and not download.exists()
 
 
-@pytest.mark.slow
-def test_hugging_faces_own_command_frees_the_model_that_is_not_open(elbowroom, mounts):
+def test_the_command_frees_the_model_that_is_not_open(elbowroom, mounts):
     disk = mounts.tmpfs("8m")
     used, idle = put_model(disk / "hf/hub", "org/used"), put_model(disk / "hf/hub", "labs/idle")
     token = put(disk / "hf/token")
     (command,) = advised(elbowroom, disk, {"HF_HOME": disk / "hf"}, f"model = open({str(used)!r})")
-    assert command.startswith("hf cache rm model/labs/idle ")
-    follow(f"{command} --yes")
+    assert command == f"rm -r {disk}/hf/hub/models--labs--idle"
+    follow(command)
     assert used.exists() and token.exists() and not idle.exists()
 
 

@@ -1,12 +1,18 @@
 """Trends and verdicts for runs that are too long to make for real."""
 
 import math
+import re
+import time
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
 from elbowroom.diagnosis.memory import explain_memory
+from elbowroom.diagnosis.memory.patterns import LoaderLoad, describe_split
 from elbowroom.journal.reader import Journal
-from elbowroom.supervisor.memory.warnings import is_creeping, steady_rise
+from elbowroom.supervisor.memory.warnings import MemoryWarnings, steady_rise
+from elbowroom.units import parse_size
 
 GB, HOUR = 10**9, 3600
 
@@ -35,23 +41,34 @@ def test_healthy_shapes_are_no_trend(level):
 
 
 @pytest.mark.parametrize(
-    ("main", "workers", "copied", "expected"),
-    [
-        (12, 4, 6, True),
-        (12, 4, 1, False),  # too early to tell
-        (4, 4, 12, False),  # all four copies fit
-        (31, 4, 0.5, False),  # what any fork copies, in a job that is nearly full
-    ],
+    ("ends_in_s", "is_warned"), [("loading", False), (None, True), (10 * HOUR, True), (5, False)], ids=str
 )
-def test_copies_are_warned_of_when_they_cannot_all_fit(main, workers, copied, expected):
-    split = {"main_bytes": main * GB, "workers": workers, "copied_bytes": copied * GB}
-    split |= {"workers_bytes": copied * GB}
-    assert is_creeping(split | {"used_bytes": (main + copied) * GB}, 32 * GB) == expected
+def test_a_trend_is_warned_of_only_if_training_would_meet_the_limit(ends_in_s, is_warned):
+    run = MagicMock()
+    warnings = MemoryWarnings(run, lambda reading: False, lambda: "")
+    if ends_in_s != "loading":
+        warnings.on_record({"k": "progress", "ends_at": ends_in_s and time.time() + ends_in_s})
+    for second in range(290):  # to 90% of the limit
+        used = second * GB // 10
+        reading = SimpleNamespace(used_bytes=used, limit_bytes=32 * GB, headroom_bytes=32 * GB - used)
+        warnings.look(reading, SimpleNamespace(can_back_off=False), time.monotonic() + second)
+    assert run.say.called == is_warned
 
 
-def test_a_pools_large_tasks_are_not_warned_of_as_copies():
-    split = {"main_bytes": 16, "workers": 8, "copied_bytes": 41, "workers_bytes": 434, "used_bytes": 460}
-    assert not is_creeping(split, 524) and is_creeping(split | {"workers_bytes": 60}, 524)
+def sizes_in(text):
+    return [parse_size(size) for size in re.findall(r"[\d.]+ [kMG]?B", text)]
+
+
+@pytest.mark.parametrize("used", [400, 470, 900])
+def test_a_split_adds_up(used):
+    parts = {"main": 300, "workers": 124, "queued": 0, "shared": 6, "other": 15, "used": used}
+    total, *shares = sizes_in(describe_split({"workers": 2} | {f"{k}_bytes": n * 10**6 for k, n in parts.items()}))
+    assert sum(shares) == total
+
+
+def test_a_loaders_need_adds_up():
+    batch, queue, making, total = sizes_in(str(LoaderLoad(2, 2, None, 1600, 1_700_000, 0, 1)))
+    assert queue == 5 * batch and total == pytest.approx(queue + 2 * making, rel=0.01)
 
 
 def journal(*more, main=lambda t: 4, queued=0, kills=0, platform="linux"):
@@ -93,15 +110,23 @@ def loader(rank):
     } | sizes
 
 
+def steps(total=None, since=0):
+    """One every ten seconds."""
+    times = range(since, 10 * HOUR, 600)
+    return [{"t": t, "k": "progress", "step": (t - since) // 10, "total_steps": total} for t in times]
+
+
 def test_a_slow_leak_on_a_large_job_is_growth():
-    run = journal(kill("job", 1), end(signal="SIGKILL"), main=lambda t: 29 + 0.3 * t / HOUR, platform="slurm")
+    ending = kill("job", 1), end(signal="SIGKILL")
+    run = journal(*steps(36000), *ending, main=lambda t: 29 + 0.3 * t / HOUR, platform="slurm")
     verdict = explain_memory(run, live=False)
     assert (verdict.pattern, verdict.node, verdict.rank) == ("growth", "gpu3", 2)
-    assert "--mem=" in verdict.fixes[-1]
+    assert "--mem=62G" in verdict.fixes[0]  # 59 GB after a hundred hours, and a tenth to spare
+    assert "833 kB a step" in verdict.fixes[1]
 
 
 def test_a_cache_that_levelled_off_is_not_called_a_leak():
-    run = journal(kill("job", 1), end(signal="SIGKILL"), main=lambda t: min(25, 5 + 5 * t / HOUR))
+    run = journal(*steps(), kill("job", 1), end(signal="SIGKILL"), main=lambda t: min(25, 5 + 5 * t / HOUR))
     assert explain_memory(run, live=False).pattern == "peak"
 
 
@@ -109,9 +134,9 @@ def killed(run):
     return explain_memory(run, live=False)
 
 
-def ending_in(main, **later):
+def ending_in(main, progress=None, **later):
     """`later` gives a field of the splits from the time."""
-    run = journal(kill("job", 1), end(signal="SIGKILL"), main=main)
+    run = journal(*(steps() if progress is None else progress), kill("job", 1), end(signal="SIGKILL"), main=main)
     for split in run.all("processes"):
         split |= {name: int(value(split["t"])) for name, value in later.items()}
     return run
@@ -123,11 +148,11 @@ def test_a_save_on_top_of_a_leak_is_growth_and_by_itself_a_peak():
 
     assert killed(ending_in(lambda t: 7 + 2 * t / HOUR + save(t))).pattern == "growth"
     peak = killed(ending_in(lambda t: 26 + save(t)))
-    assert (peak.pattern, "over 6.0 GB on top of 26 GB" in peak.fixes[0]) == ("peak", True)
+    assert (peak.pattern, "from 26 GB to 32 GB" in peak.evidence[-1]) == ("peak", True)
 
 
 def test_a_fast_leak_straight_after_the_imports_is_no_peak():
-    run = ending_in(lambda t: 1 + t / HOUR + 21 * max(0, t / HOUR - 9))
+    run = ending_in(lambda t: 1 + t / HOUR + 21 * max(0, t / HOUR - 9), steps(since=9 * HOUR - 600))
     assert killed(Journal([record | {"t": record["t"] / 3600} for record in run.records])).pattern == "growth"
 
 
@@ -140,24 +165,29 @@ def test_a_split_that_caught_the_victim_dying_is_passed_over(distortion):
 
 def test_a_leak_that_began_late_is_growth_with_its_pace():
     verdict = killed(ending_in(lambda t: 16 + 8 * max(0, t / HOUR - 8)))
-    assert verdict.pattern == "growth" and "GB an hour" in verdict.fixes[0] and "suggests" in verdict.summary
+    assert verdict.pattern == "growth" and "22 MB a step" in verdict.fixes[0] and "suggests" in verdict.summary
 
 
-@pytest.mark.parametrize(("read_share", "pattern"), [(0.5, "peak"), (0.01, "growth"), (30, "growth")])
-def test_a_rise_that_keeps_pace_with_reading_is_loading(read_share, pattern):
-    verdict = killed(ending_in(lambda t: 2 + 3 * t / HOUR, read_bytes=lambda t: read_share * 3 * GB * t / HOUR))
-    assert (verdict.pattern, "being loaded" in verdict.summary) == (pattern, pattern == "peak")
+@pytest.mark.parametrize("progress", [[], steps()[:1], [each | {"step": 1} for each in steps()]])
+def test_a_rise_without_many_steps_is_no_leak_and_the_size_comes_first(progress):
+    verdict = killed(ending_in(lambda t: 2 + 3 * t / HOUR, progress))
+    assert verdict.pattern is None and "leak" not in str(verdict)
+    assert "60 GiB" in verdict.fixes[0] and "a guess" in verdict.fixes[0]
 
 
-def test_one_allocation_is_a_peak_however_slowly_it_is_filled():
-    run = ending_in(lambda t: 2 + 3 * t / HOUR, allocated_bytes=lambda t: (2 + 50 * (t > HOUR)) * GB)
-    verdict = killed(Journal([record | {"t": record["t"] / 1000} for record in run.records]))
-    assert verdict.pattern == "peak" and "needs 50 GB" in verdict.fixes[0]
+def test_the_size_allows_for_an_allocation_that_was_still_being_filled():
+    def is_filling(t):
+        return t > 10 * HOUR - 200
+
+    run = ending_in(lambda t: 20 + 8 * is_filling(t), allocated_bytes=lambda t: (22 + 90 * is_filling(t)) * GB)
+    verdict = killed(run)
+    assert verdict.pattern == "peak" and "114 GiB" in verdict.fixes[0]  # 110 GB, and a tenth to spare
 
 
 def test_the_settings_that_fit_allow_for_every_rank():
     verdict = explain_memory(journal(loader(0), loader(1), kill("worker", 7), end(1), queued=27), live=False)
-    assert "2 ranks x 4 workers x prefetch_factor 8 x batches of 500 MB" in verdict.evidence[-1]
+    assert "4 workers x prefetch_factor 8 x batches of 500 MB" in verdict.evidence[-1]
+    assert "for 2 ranks that is 37 GB in all" in verdict.evidence[-1]
     # 2 x ((4 x 4 + 1) x 0.5 GB + 4 x 0.5 GB) = 21 GB, of the 24.8 GB that 90% of the limit leaves.
     assert verdict.fixes[0].startswith("use num_workers=4 and prefetch_factor=4, which need 21 GB")
 

@@ -4,10 +4,13 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
 from elbowroom.diagnosis.memory.patterns import PARTS
+from elbowroom.diagnosis.runs import explain_run
+from elbowroom.journal.reader import read_journal
 from support.jobs import JOBS, python, wait_until
 
 LEAK = """
@@ -24,22 +27,41 @@ def assert_adds_up(split):
 
 
 def test_a_leak_is_foreseen_and_named(elbowroom, memory_cap):
-    saves = """
-    import os
-    for step in (1, 2, 3):
-        os.makedirs("out", exist_ok=True)
-        open(f"out/model-{step}.pt", "wb").write(bytes(2 << 20))
+    source = """
+        import os, time
+        os.makedirs("out")
+        kept = []
+        for step in range(1, 9999):
+            kept.append(b"x" * (260 << 10))
+            if step % 50 == 1:
+                open(f"out/model-{step}.pt", "wb").write(bytes(2 << 20))
+            time.sleep(0.03)
     """
-    job = elbowroom("run", "--overflow=off", "--", *python(saves + LEAK, 260), prefix=memory_cap("200m").prefix)
+    job = elbowroom("run", "--overflow=off", "--", *python(source), prefix=memory_cap("200m").prefix)
     assert job.returncode == -signal.SIGKILL
     trend, close = elbowroom.journal().all("memory_warning")
     assert re.search(r"grows by .* if this continues, it runs out in about", trend["text"])
     assert "the kernel will kill the job" in close["text"]
-    assert close["checkpoint"].endswith("out/model-3.pt")
-    assert "the newest whole checkpoint is out/model-3.pt" in job.stderr
+    assert f"the newest whole checkpoint is out/{os.path.basename(close['checkpoint'])}" in job.stderr
     verdict = elbowroom.verdict()
     assert (verdict["cause"], verdict["pattern"], verdict["confidence"]) == ("memory", "growth", "certain")
-    assert "the main process grew from" in job.stderr
+    pace = re.search(r"grows by about (\d+) MB a checkpoint", verdict["fixes"][0])
+    assert int(pace[1]) == pytest.approx(50 * 0.266, rel=0.2)
+
+
+def test_a_rise_with_no_steps_gets_its_numbers_and_a_size(elbowroom, memory_cap):
+    job = elbowroom("run", "--overflow=off", "--", *python(LEAK, 2000), prefix=memory_cap("150m").prefix)
+    verdict = elbowroom.verdict()
+    assert (verdict["cause"], verdict["pattern"]) == ("memory", None) and "leak" not in job.stderr
+    assert re.search(r"memory rose (steadily )?from \d+ MB to 157 MB", job.stderr)
+    assert "it needed more than 157 MB" in verdict["fixes"][0]
+
+
+def test_a_rescue_is_explained_afterwards():
+    sample = Path(__file__).parent.parent / "samples/journals-1/overflow.jsonl"
+    verdict = explain_run([read_journal(sample)], live=False)
+    assert (verdict.cause, verdict.summary) == ("none", "the job succeeded; it was rescued from a shortage of RAM")
+    assert "up to 239 MB" in verdict.evidence[0] and "with 456 MB of RAM" in verdict.fixes[0]
 
 
 def test_one_large_allocation_is_no_leak(elbowroom, memory_cap):
@@ -70,7 +92,7 @@ def test_a_pool_that_hangs_after_a_kill_is_told_of_and_explained(elbowroom, memo
     job.wait()
     verdict = elbowroom.verdict()
     assert (verdict["cause"], verdict["pattern"]) == ("memory", "fan-out"), job
-    assert re.match(r"try [12] workers?", verdict["fixes"][0])
+    assert re.match(r"run [12] worker process", verdict["fixes"][0])
 
 
 def test_a_limit_that_the_job_enters_later_is_followed(elbowroom, memory_cap):
@@ -148,15 +170,14 @@ def test_the_parts_add_up_with_forks_pinned_pages_and_segments(elbowroom, memory
         segment.unlink()
     """
     job = elbowroom.start("run", "--", *python(source), prefix=memory_cap("450m").prefix).expect("ready")
-    split = wait_until(
-        lambda: _split_with(elbowroom, 130 << 20), describe=lambda: elbowroom.journal().last("processes")
-    )
+    split = wait_until(lambda: _split_with(elbowroom, 88 << 20), describe=lambda: elbowroom.journal().last("processes"))
     (elbowroom.folder / "end").touch()
     job.wait()
     assert_adds_up(split)
     assert split["workers"] == 3
     assert split["each_worker_bytes"] == pytest.approx([31 << 20] * 3, rel=0.1)
-    assert split["copied_bytes"] == pytest.approx((3 * 30 + 50) << 20, rel=0.1)
+    assert split["copied_bytes"] == pytest.approx((3 * 30) << 20, rel=0.1)  # the parent's rewriting is not theirs
+    assert split["workers_bytes"] == sum(split["each_worker_bytes"])
     assert split["shared_bytes"] == pytest.approx(40 << 20, rel=0.1)
 
 
@@ -216,15 +237,30 @@ def test_copy_on_write_is_named(elbowroom, memory_cap):
         for batch in torch.utils.data.DataLoader(Captions(), num_workers=4):
             pass
     """
-    job = elbowroom("run", "--", *python(source), prefix=memory_cap("800m").prefix)
+    job = elbowroom("run", "--overflow=off", "--", *python(source), prefix=memory_cap("800m").prefix)
     verdict = elbowroom.verdict()
     assert (verdict["cause"], verdict["pattern"], verdict["confidence"]) == ("memory", "copy-on-write", "certain"), job
     assert "numpy or Arrow" in verdict["fixes"][0]
-    journal = elbowroom.journal()
-    (warning,) = journal.all("memory_warning", level="copy-on-write")
-    split = [split for split in journal.all("processes") if split["t"] <= warning["t"]][-1]
-    left = journal.last("memory")["limit_bytes"] - split["used_bytes"]
-    assert split["copied_bytes"] < left and "numpy or Arrow" in warning["text"], job  # half of the room was still there
+    assert re.search(r"4 forked workers had copied \d+ MB", job.stderr)
+
+
+def test_idle_forks_are_not_blamed_for_what_their_parent_rewrites(elbowroom, memory_cap):
+    source = """
+        import os, time
+        data = bytearray(b"x" * (90 << 20))
+        if not os.fork():
+            time.sleep(200)
+        time.sleep(0.5)
+        data[::4096] = bytes(90 * 256)
+        print("ready", flush=True)
+        time.sleep(200)
+    """
+    job = elbowroom.start("run", "--overflow=off", "--", *python(source), prefix=memory_cap("240m").prefix)
+    job.expect("ready")
+    split = wait_until(lambda: [s for s in elbowroom.journal().all("processes") if s["main_bytes"] > 170 << 20])[0]
+    assert split["workers"] == 1 and split["workers_bytes"] < 10 << 20 and split["copied_bytes"] < 10 << 20
+    assert_adds_up(split)
+    assert job.stderr == ""
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from elbowroom.diagnosis.runs import explain_run
+from elbowroom.journal.reader import Journal
 from support.cramped import fill
 from support.holding import HELD, write_megabytes, writer
 from support.jobs import JOBS, python, wait_until
@@ -159,7 +161,6 @@ def test_another_limit_from_the_exception(elbowroom):
 @pytest.mark.parametrize(
     "ending",
     [
-        "raise ValueError('shapes do not match')",
         "os.kill(os.getpid(), 11)",
         "os.unlink('f'); open('f', 'wb', 0).write(b'fits'); sys.exit(3)",
     ],
@@ -175,6 +176,58 @@ def test_no_guess_after_an_error_that_the_job_shrugged_off(elbowroom, mounts, en
     """
     job = elbowroom(*NO_WAIT, *python(source), cwd=mounts.tmpfs("1m"))
     assert job.returncode != 0 and "verdict" not in job.stderr and elbowroom.verdict()["cause"] == "none"
+
+
+def test_a_failed_write_that_a_library_reports_in_its_own_words(elbowroom, mounts):
+    source = """
+        import contextlib
+        with contextlib.suppress(OSError), open("model", "wb") as file:
+            file.write(bytes(2 << 20))
+        raise RuntimeError("the model was not saved")
+    """
+    job = elbowroom(*NO_WAIT, *python(source), cwd=mounts.tmpfs("1m"))
+    assert about(elbowroom.verdict()) == ("disk", None, "likely") and "died of RuntimeError" in job.stderr
+
+    records = elbowroom.journal().records
+    later = [record | {"t": record["t"] + 60 * (record["k"] in ("exception", "exit"))} for record in records]
+    assert explain_run([Journal(later)], live=False).cause == "none"
+
+
+def test_the_largest_file_is_given_with_its_own_size(elbowroom, mounts):
+    script = "head -c 4M /dev/zero > pairs; for name in a b c; do head -c 3M /dev/zero > $name || exit; done"
+    elbowroom(*NO_WAIT, "sh", "-c", script, cwd=mounts.tmpfs("12m"))
+    filled = "this run filled it, with 13 MB of the 13 MB that were free; 4.2 MB of that is in pairs"
+    assert filled in elbowroom.verdict()["evidence"]
+
+
+def test_one_request_that_an_empty_disk_cannot_take(elbowroom, mounts):
+    source = "import os; os.posix_fallocate(os.open('a', os.O_WRONLY | os.O_CREAT), 0, 40_000_000)"
+    elbowroom(*NO_WAIT, *python(source), cwd=mounts.tmpfs("20m"))
+    verdict = elbowroom.verdict()
+    assert verdict["summary"].endswith("had too little space (21 MB of 21 MB free) for a request of 40 MB")
+    assert (verdict["pattern"], verdict["fixes"][0]) == (None, "write to a larger disk; this run needs at least 40 MB")
+
+
+def test_a_working_folder_under_tmpdir_is_not_the_temporary_folder(elbowroom, mounts):
+    disk = mounts.tmpfs("1m")
+    (disk / "tmp.a1B2c3").mkdir()
+    elbowroom(*NO_WAIT, *write_megabytes("f"), cwd=disk / "tmp.a1B2c3", env={"TMPDIR": disk})
+    assert about(elbowroom.verdict()) == ("disk", None, "certain")
+
+
+def test_a_run_that_waited_for_room_is_shown_as_rescued(elbowroom, mounts):
+    disk = mounts.tmpfs("8m")
+    filler = fill(disk, leave=1 << 20)
+    job = elbowroom.start("run", "--", *python("open('f', 'wb').write(bytes(5_000_000))"), cwd=disk).expect(HELD)
+    filler.unlink()
+    assert job.wait().returncode == 0
+    verdict = elbowroom.verdict()
+    assert verdict["summary"] == f"the job succeeded; it was rescued from a shortage of room on {disk}"
+    assert verdict["evidence"][0].startswith("it waited ")
+    assert verdict["fixes"] == ["next time, start with at least 5.0 MB free there"]
+    elbowroom("run", "--", "true")
+    listed = elbowroom("status").stdout
+    assert listed.count("finished, rescued") == 1 and verdict["fixes"][0] in listed
 
 
 def test_no_guess_about_a_plain_failure_on_a_full_disk(elbowroom, mounts):

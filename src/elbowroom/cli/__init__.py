@@ -75,6 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not arguments or arguments == ["help"]:
             _parser(None).print_help()
             return 0
+        if arguments[0] == "help":
+            arguments = [*arguments[1:2], "--help"]
         if arguments[0] not in COMMANDS and (arguments[0] == "--" or not arguments[0].startswith("-")):
             _refuse_unknown(arguments)
         args = _parser(arguments[0]).parse_args(arguments)

@@ -13,10 +13,11 @@ from rich.text import Text
 
 from elbowroom.cli.status_view import list_lines, run_lines
 from elbowroom.cli.terminal import console, line, show
+from elbowroom.diagnosis.rescues import Rescue, find_rescues, may_be_rescued
 from elbowroom.diagnosis.runs import explain_run
 from elbowroom.diagnosis.verdict import Verdict
-from elbowroom.journal.abridged import read_abridged
-from elbowroom.journal.reader import Journal
+from elbowroom.journal.abridged import MOST_IN_FULL, read_abridged, troubled
+from elbowroom.journal.reader import Journal, read_journal
 from elbowroom.journal.runs import StoredRun, find_run, home, list_runs
 from elbowroom.report.follow import Follower
 from elbowroom.report.gauges import gauges, growers
@@ -31,7 +32,7 @@ _REPEAT_IN_PIPE_S = 30.0
 class _Frame:
     run: Overview
     nodes: list[Node]
-    verdict: Verdict | None  # only once a node has ended badly, or lost data or a process
+    verdict: Verdict | None  # only once a node has ended badly or after a rescue, or lost data or a process
 
     def lines(self) -> list[Text]:
         return run_lines(self.run, self.nodes, self.verdict)
@@ -60,15 +61,26 @@ def run(args: argparse.Namespace) -> int:
     elif args.json:
         print(json.dumps(_as_json(listed, frame), indent=2))
     else:
-        show([*list_lines(listed), line(), *frame.lines()] if args.run is None else frame.lines())
+        show(
+            [*list_lines(listed, lambda run_id: _rescues(stored[run_id])), line(), *frame.lines()]
+            if args.run is None
+            else frame.lines()
+        )
     return 0
+
+
+def _rescues(stored: StoredRun) -> list[Rescue]:
+    paths = stored.paths if len(stored.paths) <= MOST_IN_FULL else [stored.paths[0], *troubled(stored.paths)]
+    return find_rescues([read_journal(path) for path in paths if may_be_rescued(path)])
 
 
 def _frame(run_id: str, journals: list[Journal]) -> _Frame:
     nodes = read_nodes(journals, time.time())
     run = overview(run_id, nodes)
     is_troubled = run.may_hang or any(node.state in ("failed", "lost") or node.journal.damaged for node in nodes)
-    return _Frame(run, nodes, explain_run(journals, live=any(node.is_live for node in nodes)) if is_troubled else None)
+    is_live = any(node.is_live for node in nodes)
+    has_verdict = is_troubled or (not is_live and bool(find_rescues(journals)))
+    return _Frame(run, nodes, explain_run(journals, live=is_live) if has_verdict else None)
 
 
 def _frames(stored: StoredRun, frame: _Frame) -> Iterator[_Frame]:

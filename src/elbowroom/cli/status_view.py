@@ -3,11 +3,13 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from rich.text import Text
 
 from elbowroom.cli.terminal import columns, console, line
 from elbowroom.diagnosis.disk import can_spill
+from elbowroom.diagnosis.rescues import Rescue
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.report.gauges import Gauge, gauges, growers
 from elbowroom.report.state import Node, Overview
@@ -23,23 +25,30 @@ _STALE_S = 360  # even an unchanged sample is recorded every five minutes
 _STATE_STYLES = {"held": "bold yellow", "running": "green", "failed": "red", "lost": "red"}
 
 
-def list_lines(runs: list[Overview]) -> list[Text]:
+def list_lines(runs: list[Overview], rescues_of: Callable[[str], list[Rescue]]) -> list[Text]:
     """The newest runs, and any older ones that are still live."""
     shown = [run for run in runs[:-_LISTED_RUNS] if run.state in ("held", "running")] + runs[-_LISTED_RUNS:]
     rows = [[line((title, "bold")) for title in ("RUN", "NAME", "STATE", "STARTED", "FOR", "COMMAND")]]
-    for run in shown:
+    # What did not save a run is no rescue; its verdict tells of that.
+    rescues = [[] if run.state in ("failed", "lost") else rescues_of(run.id) for run in shown]
+    for run, rescued in zip(shown, rescues, strict=True):
         rows.append(
             [
                 line(run.id),
                 _shortened(line(run.name or "-"), 24),
-                line((run.state_text, _STATE_STYLES.get(run.state, ""))),
+                line((run.state_text, _STATE_STYLES.get(run.state, "")), (", rescued" if rescued else "", "yellow")),
                 line(time.strftime("%b %d %H:%M", time.localtime(run.started))),
                 line(format_duration(run.duration_s)),
                 line(run.command_text),
             ]
         )
     screen = console()
-    lines = [_shortened(row, screen.width if screen.is_terminal else 160) for row in columns(rows)]
+    lines = []
+    for row, rescued in zip(columns(rows), [[], *rescues], strict=True):
+        lines.append(_shortened(row, screen.width if screen.is_terminal else 160))
+        for rescue in rescued:
+            lines.append(line((f"  it was short of {rescue.shortage}: {rescue.how}", "dim")))
+            lines.append(line((f"  next time, {rescue.next_time}", "dim")))
     if older := len(runs) - len(shown):
         lines.append(line((f"and {counted(older, 'older run')}; --json lists them all", "dim")))
     return lines
@@ -147,7 +156,7 @@ def _notes(gauge: Gauge) -> list[str]:
     if gauge.short_bytes:
         notes.append(f"the run needs {format_size(gauge.short_bytes)} more")
     if gauge.lifted_bytes:
-        notes.append(f"{format_size(gauge.lifted_bytes)} more was lifted into ordinary memory")
+        notes.append(f"{format_size(gauge.lifted_bytes)} more did not fit, and was kept in ordinary memory")
     if gauge.overflowed_bytes:
         notes.append(f"{format_size(gauge.overflowed_bytes)} more overflowed to disk")
     return notes

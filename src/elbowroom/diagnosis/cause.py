@@ -9,7 +9,7 @@ from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import FailureRecord
 from elbowroom.journal.waits import read_waits
 
-_MAY_HANG = "the job has not ended, and may hang: a multiprocessing.Pool waits for ever for a killed worker's task"
+_MAY_HANG = "the job has not ended, and may hang if its other processes wait for the killed one's work"
 
 
 def has_failed(journal: Journal) -> bool:
@@ -55,7 +55,9 @@ def _no_shortage(journal: Journal, summary: str, confidence: Confidence = "certa
     evidence = []
     if failure := journal.last("failure"):
         evidence.append(f"it went on after {failure['errno']} from {failure['call']} on {failure['path']}")
-    if waits := read_waits(journal):
+    if waits := [wait for wait in read_waits(journal) if not wait.was_resumed]:  # the others were rescues
         still = [wait for wait in waits if not wait.end]
-        evidence.append(f"it {'is' if still else 'was'} held for room on {(still or waits)[-1].hold['mount']}")
+        evidence.append(
+            f"it {'is waiting' if still else 'had waited'} for room on {(still or waits)[-1].hold['mount']}"
+        )
     return Verdict(cause="none", confidence=confidence, summary=summary, evidence=evidence)

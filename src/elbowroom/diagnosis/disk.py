@@ -25,6 +25,7 @@ _SIGNALS_FROM_A_FAILED_WRITE = (None, "SIGBUS", "SIGXFSZ", "SIGABRT")
 class Shortage:
     record: FailureRecord | HoldRecord  # a hold that the job did not outlive
     is_certain: bool
+    died_of: str | None = None  # an exception that came just after it, and does not tell of a shortage
 
 
 def fatal_shortage(journal: Journal) -> Shortage | None:
@@ -55,10 +56,16 @@ def _blame(journal: Journal, failures: list[FailureRecord], end_t: float) -> Sho
         if exception["verdict"] and exception["verdict"]["cause"] in _ROOM_CAUSES:
             own = [failure for failure in failures if failure["pid"] == exception["pid"]]
             return Shortage((own or failures)[0], is_certain=True)
-    # A process that went on to die of something else had got over its failed write.
+    if journal.last("recovered") or any(exception["verdict"] for exception in later):
+        return None
+    # A library may report a failed write in its own words. A process that died much later had got over it.
+    for exception in later:
+        before = [failure for failure in failures if 0 <= exception["t"] - failure["t"] < _AT_ONCE_S]
+        if before and end_t - exception["t"] < _WINDING_DOWN_S:
+            return Shortage(before[0], is_certain=False, died_of=exception["name"])
     unrelated = {exception["pid"] for exception in later}
     failures = [failure for failure in failures if failure["pid"] not in unrelated]
-    if not failures or journal.last("recovered") or any(exception["verdict"] for exception in later):
+    if not failures:
         return None
     signal = journal.exit["signal"] if journal.exit else None
     was_stopped_while_held = signal in ("SIGINT", "SIGTERM") and any(f["held_s"] for f in failures)
@@ -79,6 +86,9 @@ def explain_shortage(journal: Journal, shortage: Shortage) -> Verdict:
     if runaway and cause != "shm":
         path = short_path(runaway["path"], cwd)
         filler = Filler("runaway", [f"{path} is a runaway: the job was reading it while writing it"])
+    failed = [_what_failed(record, cwd)]
+    if shortage.died_of:
+        failed.append(f"the job then died of {shortage.died_of}, whose message does not say whether that was why")
     return Verdict(
         cause=cause,
         pattern=filler.pattern,
@@ -86,7 +96,7 @@ def explain_shortage(journal: Journal, shortage: Shortage) -> Verdict:
         mount=mount,
         path=record["path"],
         summary=_summary(cause, record),
-        evidence=[_what_failed(record, cwd), *filler.evidence, *_state_of_files(journal, cwd)],
+        evidence=[*failed, *filler.evidence, *_state_of_files(journal, cwd)],
         fixes=_fixes(journal, cause, filler, record),
     )
 
@@ -127,17 +137,20 @@ def _summary(cause: Cause, record: FailureRecord | HoldRecord) -> str:
         return f"{mount} ran out of inodes{count}, although df shows {free}"
     if cause == "shm":
         return f"{SHM} (shared memory, not a disk) was full: {free}"
+    if record["need_bytes"] > room["free_bytes"] > room["total_bytes"] / 100:
+        return f"{mount} had too little space ({free}) for a request of {format_size(record['need_bytes'])}"
     return f"{mount} ran out of space ({free})"
 
 
 def _what_failed(record: FailureRecord | HoldRecord, cwd: str | None) -> str:
     error = f"{record['errno']} ({_ERRNO_TEXTS[record['errno']]})"
     call = f"{record['call']} on {short_file(record['path'], cwd)}"
+    unmet = f"; that call asked for {format_size(record['need_bytes'])} more" if record["need_bytes"] else ""
     if record["k"] == "hold":
-        return f"{call} met {error}, and was still waiting for room when the job was ended"
+        return f"{call} met {error}, and was waiting for room when the job was ended{unmet}"
     waited = f", after waiting {format_duration(record['held_s'])}" if record["held_s"] >= 0.5 else ""
     late = "; the write that was lost may be an earlier one" if record["late"] else ""
-    return f"{call} failed with {error}{waited}{late}"
+    return f"{call} failed with {error}{waited}{unmet}{late}"
 
 
 def _state_of_files(journal: Journal, cwd: str | None) -> list[str]:
@@ -176,10 +189,24 @@ def _fixes(journal: Journal, cause: Cause, filler: Filler, record: FailureRecord
         return ["put the output outside the folder that is being read, and delete the runaway file"]
     if filler.fix:
         return [filler.fix, *fixes]
-    if pattern == "checkpoints":
-        return [f"save less often or keep fewer; `elbowroom plan {run} --saves N` says what the run needs", *fixes]
-    ask = ", or ask for a larger quota" if cause == "quota" else ", or write somewhere else"
-    return [f"free room on {mount} (du -xh -d2 {mount} shows what takes it){ask}", *fixes]
+    save = journal.last("save", mount=record["mount"])
+    if pattern == "checkpoints" and save and save["kept"] >= 2:
+        kept = f"at most {save['kept'] - 1} of {format_size(save['bytes'])} each"
+        fewer = f"keep fewer checkpoints: with {kept}, there is room to save the next"
+        return [fewer, f"`elbowroom plan {run} --saves N` says how much room a run of N saves needs", *fixes]
+    return [_more_room(cause, record, has_neighbour=pattern == "neighbour"), *fixes]
+
+
+def _more_room(cause: Cause, record: FailureRecord | HoldRecord, *, has_neighbour: bool) -> str:
+    mount, room = shlex.quote(record["mount"]), record["room"]
+    wanted_bytes = record["need_bytes"] + (room["run_bytes"] if room else 0)
+    needs = f"; this run needs at least {format_size(wanted_bytes)}" if wanted_bytes else ""
+    free = f"free room on {mount} (`du -xh -d2 {mount}` shows what takes it)"
+    if cause == "quota":
+        return f"{free}, or ask for a larger quota{needs}"
+    if room and not has_neighbour and wanted_bytes > room["total_bytes"] / 2:  # there is little else to delete
+        return f"write to a larger disk{needs}"
+    return f"{free}, or write to another disk{needs}"
 
 
 def explain_missed_file(journal: Journal) -> Verdict | None:

@@ -9,6 +9,7 @@ from elbowroom.diagnosis.damage import with_damage
 from elbowroom.diagnosis.disk import Shortage, explain_shortage
 from elbowroom.diagnosis.faults import Fault, ended_at, find_fault, rank_of
 from elbowroom.diagnosis.previous import kept_copy_lines
+from elbowroom.diagnosis.rescues import with_rescues
 from elbowroom.diagnosis.time_limit import with_time_limit
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.journal.liveness import SILENT_S, is_live
@@ -31,7 +32,8 @@ def explain_run(journals: Sequence[Journal], *, live: bool) -> Verdict:
     """`live`: whether any of the supervisors may still be at work."""
     verdict = explain_end(journals, live=live)
     is_failure = verdict.cause != "none" or any(has_failed(each) or not (each.exit or live) for each in journals)
-    return with_damage(verdict, journals, has_failed=is_failure)
+    verdict = with_damage(verdict, journals, has_failed=is_failure)
+    return with_rescues(verdict, journals, has_failed=is_failure)
 
 
 def explain_end(journals: Sequence[Journal], *, live: bool) -> Verdict:

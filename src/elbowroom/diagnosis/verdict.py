@@ -8,6 +8,8 @@ from elbowroom.text import folded
 
 __all__ = ["Cause", "Confidence", "Pattern", "Verdict"]
 
+_MOST_FIXES = 3
+
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
@@ -24,6 +26,9 @@ class Verdict:
     evidence: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
     also_possible: list[Cause] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fixes", list(dict.fromkeys(self.fixes))[:_MOST_FIXES])
 
     def to_dict(self) -> dict[str, Any]:
         """The shape that `elbowroom explain --json` prints."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 KEPT_RUNS = 100
 KEPT_DAYS = 90
 # These lie beside the journals; see docs/internals/formats.md.
-SIDE_FILES = REQUEST, REPLY, TROUBLE, NOTIFIED = ".request", ".reply", ".trouble", ".notified"
+SIDE_FILES = REQUEST, REPLY, TROUBLE, NOTIFIED, SEAT = ".request", ".reply", ".trouble", ".notified", ".seat"
 _ALWAYS_KEPT_S = 86400  # so that a sweep of a thousand short runs can still be explained the next morning
 
 

@@ -7,7 +7,6 @@ named, and only if the command would really free it.
 import glob
 import os
 import shlex
-import shutil
 import stat
 import time
 from collections.abc import Collection, Iterator
@@ -89,7 +88,8 @@ def find_cleanup(cache: Cache, device: int, use: Use, time_limit_s: float) -> Cl
         command = setting + contents.command
     else:
         idle = sorted(idle, key=lambda entry: -entry.size_bytes)[:_MOST_NAMED]
-        command = _removal([entry.path for entry in idle])
+        # Not `hf cache rm`: older releases lack it, and it may take a model's twin under another name instead.
+        command = shlex.join(["rm", "-r", *(entry.path for entry in idle)])
     return Cleanup(sum(entry.size_bytes for entry in idle), all(entry.is_complete for entry in idle), command)
 
 
@@ -125,25 +125,3 @@ def _files(path: str) -> Iterator[os.stat_result]:
             continue
         if stat.S_ISREG(status.st_mode):
             yield status
-
-
-def _removal(paths: list[str]) -> str:
-    """`hf cache prune` would not do: it takes only revisions that no branch leads to, and mostly there are none."""
-    names = [os.path.basename(path) for path in paths]
-    if shutil.which("hf") and all(map(_is_repository_with_own_commits, paths)):
-        repositories = [name.replace("s--", "/", 1).replace("--", "/") for name in names]
-        return shlex.join(["hf", "cache", "rm", *repositories, "--cache-dir", os.path.dirname(paths[0])])
-    return shlex.join(["rm", "-r", *paths])
-
-
-def _is_repository_with_own_commits(path: str) -> bool:
-    """`hf cache rm` looks a repository's commits up in the whole cache, and deletes the first one that has them.
-
-    A model that was fetched under two names (`gpt2`, `openai-community/gpt2`) has the same commits under both.
-    """
-    hub, name = os.path.split(path)
-    if not name.startswith(("models--", "datasets--", "spaces--")):
-        return False
-    snapshots = [found.split("/") for found in glob.glob("*/snapshots/*", root_dir=hub)]
-    own = {commit for repository, _, commit in snapshots if repository == name}
-    return bool(own) and not any(commit in own for repository, _, commit in snapshots if repository != name)

@@ -39,6 +39,7 @@ _MOST_POINTS = 1500
 _MOST_MARKS = 300
 _MOST_BANDS = 100
 _MOST_MOUNTS = 6
+_FARTHEST_LIMIT = 20  # times the curve's top; one that is higher still would flatten the curve, and is not drawn
 _LAYER_COLOURS = ("#3b76b8", "#52ab9b", "#e3a545", "#9479bd", "#9aa3ad")
 _LIMIT_COLOUR, _HOLD_COLOUR = "#c23b3b", "#e08a00"
 _LEGEND = {"orientation": "h", "x": -0.12, "y": 1.03, "yanchor": "bottom", "traceorder": "normal", "font": {"size": 11}}
@@ -70,8 +71,17 @@ class _Plot(Generic[S]):
 
 
 def charts(node: Node, moments: list[Moment]) -> list[Chart]:
-    plots = [plot for plot in (*_disk_plots(node), *_memory_plots(node)) if plot.samples]
+    plots = [plot for plot in (*_disk_plots(node), *_memory_plots(node)) if _has_something_to_show(plot, moments)]
     return [Chart(plot.title, plot.note, _figure(plot, node, moments)) for plot in plots]
+
+
+def _has_something_to_show(plot: _Plot[Any], moments: list[Moment]) -> bool:
+    """A curve that stays at zero is worth drawing only if something happened there."""
+    if not plot.samples:
+        return False
+    if plot.resource and any(moment.resource == plot.resource and moment.kind != "checkpoint" for moment in moments):
+        return True
+    return any(read(sample) > 0 for sample in plot.samples for read in plot.layers.values())
 
 
 def _disk_plots(node: Node) -> Iterator[_Plot[DiskRecord]]:
@@ -106,7 +116,7 @@ def _memory_plots(node: Node) -> Iterator[_Plot[Any]]:
     journal = node.journal
     yield _Plot[ShmRecord](
         f"Shared memory: {SHM}",
-        "What does not fit under the limit is lifted into ordinary memory.",
+        "What does not fit under the limit is kept in ordinary memory.",
         SHM,
         journal.all("shm"),
         {f"in {SHM}": lambda sample: sample["run_bytes"], "lifted": lambda sample: sample["lifted_bytes"]},
@@ -116,7 +126,7 @@ def _memory_plots(node: Node) -> Iterator[_Plot[Any]]:
     is_host = bool(samples) and samples[-1]["kind"] == "host"
     yield _Plot[MemoryRecord](
         "Memory",
-        f"{'The whole host' if is_host else 'The cgroup that sets the limit'}, without page cache.",
+        f"What {'the whole machine' if is_host else 'the job'} uses. Files that the kernel caches do not count.",
         "memory",
         samples,
         {"used": lambda sample: sample["used_bytes"]},
@@ -128,7 +138,7 @@ def _memory_plots(node: Node) -> Iterator[_Plot[Any]]:
         yield _Plot[OverflowRecord](
             "Memory that overflowed", "What did not fit in RAM.", None, overflows, on_disk, None
         )
-    note = "Workers belong to data loaders; batches are those in the queue."
+    note = "Workers are the processes that the job forked; batches are those in a data loader's queue."
     layers = {label: _part(name) for name, label in MEMORY_PARTS.items()}
     yield _Plot("Memory by process", note, None, journal.all("processes"), layers, None)
 
@@ -147,7 +157,10 @@ def _figure(plot: _Plot[S], node: Node, moments: list[Moment]) -> dict[str, Any]
     samples.append(samples[-1])
     span_s = max(node.until - node.began, 0.001)
     time_unit, per_unit_s = next(pair for pair in (("h", 3600), ("min", 60), ("s", 0)) if span_s >= 3 * pair[1])
-    top = max(max(height(sample), plot.limit(sample) if plot.limit else 0) for sample in samples)
+    top, limit = max(map(height, samples)), plot.limit
+    if limit and min(map(limit, samples)) > _FARTHEST_LIMIT * top > 0:
+        limit = None
+    top = max([top, *map(limit, samples)]) if limit else top
     units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
     unit, scale = ("files", 1) if plot.counts_files else next((pair for pair in units if top >= 2 * pair[1]), ("B", 1))
 
@@ -169,8 +182,8 @@ def _figure(plot: _Plot[S], node: Node, moments: list[Moment]) -> dict[str, Any]
         for (name, read), colour in zip(plot.layers.items(), _LAYER_COLOURS, strict=False)
         if colour == _LAYER_COLOURS[0] or max(map(read, samples)) > top / 1000
     ]
-    if plot.limit:
-        traces.append(curve("limit", plot.limit, color=_LIMIT_COLOUR, dash="dash"))
+    if limit:
+        traces.append(curve("limit", limit, color=_LIMIT_COLOUR, dash="dash"))
     times = [sample["t"] for sample in plot.samples]
 
     def mark_height(moment: Moment) -> float:
@@ -214,7 +227,7 @@ def _figure(plot: _Plot[S], node: Node, moments: list[Moment]) -> dict[str, Any]
 
 def _hover_text(text: str) -> str:
     """Plotly reads tags such as <a> in any text that it is given."""
-    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(printable(text), 60))
+    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(printable(text).replace("`", ""), 60))
 
 
 def _extremes(samples: list[S], height: Reading[S], limit: Reading[S] | None) -> list[S]:

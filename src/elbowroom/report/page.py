@@ -1,5 +1,6 @@
 """The report: one HTML page that needs no other file and no network."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from elbowroom import __version__
 from elbowroom.diagnosis.runs import explain_run
-from elbowroom.errors import UsageError
+from elbowroom.errors import MissingExtra
 from elbowroom.journal.reader import Journal
 from elbowroom.report.aftermath import aftermath
 from elbowroom.report.charts import MEMORY_PARTS, charts
@@ -26,7 +27,7 @@ def render(run_id: str, journals: Sequence[Journal]) -> str:
         import jinja2
         from plotly.offline import get_plotlyjs  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
-        raise UsageError(f"report needs {error.name}; install it with: pip install 'elbowroom[report]'") from None
+        raise MissingExtra("report", error.name, "report") from None
 
     nodes = read_nodes(journals, time.time())
     environment = jinja2.Environment(
@@ -38,6 +39,7 @@ def render(run_id: str, journals: Sequence[Journal]) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"size": format_size, "duration": format_duration, "short": short_path, "counted": counted}
+    environment.filters["pieces"] = _pieces
     template = environment.from_string(files("elbowroom.report").joinpath("page.html.j2").read_text("utf-8"))
     run = overview(run_id, nodes)
     return template.render(
@@ -50,6 +52,11 @@ def render(run_id: str, journals: Sequence[Journal]) -> str:
         plotly=get_plotlyjs(),
         version=__version__,
     )
+
+
+def _pieces(text: str) -> list[str]:
+    """Plain text and what stands between backticks, in turn."""
+    return re.split(r"`([^`]+)`", text)
 
 
 def _section(node: Node) -> dict[str, Any]:

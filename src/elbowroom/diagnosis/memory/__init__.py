@@ -6,7 +6,7 @@ from dataclasses import replace
 from elbowroom.diagnosis.memory.allocations import explain_exception, is_about_a_kill
 from elbowroom.diagnosis.memory.fixes import fixes_for_usage
 from elbowroom.diagnosis.memory.overflow import overflow_evidence, overflow_fixes
-from elbowroom.diagnosis.memory.patterns import Usage, describe_split, usage_until
+from elbowroom.diagnosis.memory.patterns import describe_usage, usage_until
 from elbowroom.diagnosis.verdict import Confidence, Verdict
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import ExceptionRecord, MemoryRecord, OomKillRecord
@@ -19,14 +19,13 @@ _SOON_S = 60.0  # torchrun gives the other ranks 30 s to end
 _NEAR_SHARE = 0.1
 _VICTIMS = {"job": "the job", "worker": "a data loader worker"}
 _ANSWERS = {
-    "prefetch": "It is not a leak: the data loader's batches took the memory.",
-    "copy-on-write": "It is not a leak: the workers each came to hold a copy of the main process's memory.",
-    "growth": "It kept growing, which suggests a leak or a cache.",
-    "peak": "It looks like a brief peak rather than a leak.",
-    "fan-out": "It looks like too many processes at once.",
+    "prefetch": "The data loader's batches did not fit, which is not a leak.",
+    "copy-on-write": "Its workers were each making a copy of the main process's memory.",
+    "growth": "Memory grew as the training went on, which suggests a leak or a cache.",
+    "peak": "Memory had been level, and then rose suddenly.",
+    "fan-out": "Several processes needed much of it at the same time.",
     None: "",
 }
-_LOADING = "It looks like data or weights being loaded."
 
 
 def explain_memory(journal: Journal, *, live: bool) -> Verdict | None:
@@ -103,9 +102,9 @@ def _was_tight(journal: Journal) -> bool:
 
 def _explain_kill(journal: Journal, kill: OomKillRecord, confidence: Confidence) -> Verdict:
     victim = _VICTIMS.get(kill["victim"] or "process", "one of the job's processes")
-    whose = "the machine's" if kill["counter"] == "host" else "the cgroup's"
+    where = "on this machine" if kill["counter"] == "host" else "under the job's limit"
     count = sum(record["count"] for record in journal.all("oom_kill"))
-    counter = f"{whose} counter shows {counted(count, 'out-of-memory kill')}"
+    counter = f"the kernel counted {counted(count, 'out-of-memory kill')} {where}"
     if journal.exit and (before_s := journal.exit["t"] - kill["t"]) > _SOON_S:
         counter += f"; this one came {format_duration(before_s)} before the job ended"
     # One shortage can take several processes, and only the first saw them all at work.
@@ -131,9 +130,7 @@ def _explain_uncounted_kill(journal: Journal) -> Verdict | None:
     counter = (
         "no out-of-memory kill was counted" if not last["oom_kills"] else "the kills counted were of other programs"
     )
-    watchers = (
-        " Programs that watch memory themselves (earlyoom, systemd-oomd, a scheduler) also do." if is_near else ""
-    )
+    watchers = " So does a program that watches memory for the machine or the scheduler." if is_near else ""
     return Verdict(
         cause="none",
         confidence="likely" if is_near else "certain",
@@ -146,25 +143,16 @@ def _explain_uncounted_kill(journal: Journal) -> Verdict | None:
 
 def _out_of_memory(journal: Journal, at: float, happened: str, confidence: Confidence, evidence: list[str]) -> Verdict:
     usage = usage_until(journal, at, was_killed=True)
-    answer = _LOADING if usage.read_bytes else _ANSWERS[usage.pattern]
+    if sample := usage.sample:
+        limit = "the machine has" if sample["kind"] == "host" else "the job's memory limit is"
+        evidence = [*evidence, f"{limit} {format_size(sample['limit_bytes'])}"]
     return Verdict(
         cause="memory",
         pattern=usage.pattern,
         confidence=confidence,
         node=journal.start.get("node"),
         rank=journal.start.get("rank"),
-        summary=f"{happened} (host RAM, not GPU memory). {answer}".strip(),
-        evidence=[*evidence, *_evidence_of(usage), *overflow_evidence(journal)],
+        summary=f"{happened} (host RAM, not GPU memory). {_ANSWERS[usage.pattern]}".strip(),
+        evidence=[*evidence, *describe_usage(usage), *overflow_evidence(journal)],
         fixes=[*fixes_for_usage(usage, journal), *overflow_fixes(journal)],
     )
-
-
-def _evidence_of(usage: Usage) -> list[str]:
-    lines = []
-    if sample := usage.sample:
-        limit = "the machine has" if sample["kind"] == "host" else "the job's cgroup allows"
-        peak, total = format_size(sample["peak_bytes"]), format_size(sample["limit_bytes"])
-        lines.append(f"{limit} {total}; the highest sample was {peak}, page cache aside")
-    if usage.split:
-        lines.append(describe_split(usage.split))
-    return lines + usage.findings

@@ -1,13 +1,13 @@
 """The verdict on a process that died of a failed allocation, on the host or on a GPU."""
 
-import math
 import re
 
-from elbowroom.diagnosis.memory.patterns import describe_split, usage_until
+from elbowroom.diagnosis.memory.patterns import describe_usage, usage_until
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import AddressSpaceRecord, ExceptionRecord, MemoryRecord, ProcessesRecord, StoredVerdict
-from elbowroom.units import GIB, format_size
+from elbowroom.limits.platform import SCHEDULERS
+from elbowroom.units import format_size
 
 _SIGKILL = re.compile(r"signal:? \(?(?:Killed|9|SIGKILL)|SIGKILL|(?:status|code) (?:-9|137)\b")
 _VANISHED = re.compile(r"exited unexpectedly|unexpectedly terminated|abruptly died")
@@ -35,7 +35,7 @@ def explain_exception(journal: Journal, crash: ExceptionRecord, read: StoredVerd
     usage = usage_until(journal, crash["t"])
     if usage.sample:
         used, limit = format_size(usage.sample["used_bytes"]), format_size(usage.sample["limit_bytes"])
-        evidence.append(f"host RAM stood at {used} of {limit}")
+        evidence.append(f"{used} of the {limit} of host RAM was in use")
     limited = journal.last("address_space", pid=crash["pid"])
     if read["cause"] == "memory" and limited and "gpu-memory" not in also_possible:
         option, what = _ULIMITS[limited["rlimit"]]
@@ -47,19 +47,12 @@ def explain_exception(journal: Journal, crash: ExceptionRecord, read: StoredVerd
         is_near = limited["size_bytes"] > 0.8 * limited["limit_bytes"]
         confidence, also_possible = "certain" if is_near else "likely", []
         evidence.append(describe_address_space(limited))
-        gib = math.ceil(2 * limited["limit_bytes"] / GIB)
-        fixes = [
-            f"lift it where the job starts: {option} unlimited, or {option} {gib << 20} for {gib} GiB",
-            "if a scheduler sets it (h_vmem, vmem), ask for more there; CUDA reserves far more than it uses",
-        ]
-    if (
-        read["cause"] == "memory"
-        and usage.pattern
-        and usage.split
-        and _is_substantial(usage.split, usage.sample, limited)
-    ):
+        fixes = [f"lift that limit before starting the job: {option} unlimited"]
+        if journal.platform in SCHEDULERS:
+            fixes.append("if the scheduler sets it, ask for more virtual memory (vmem, h_vmem) when you submit the job")
+    if read["cause"] == "memory" and usage.split and _is_substantial(usage.split, usage.sample, limited):
         pattern = usage.pattern
-        evidence += [describe_split(usage.split), *usage.findings]
+        evidence += describe_usage(usage)
     # The job went on for long without this process, so it may have failed for another reason.
     if confidence == "certain" and journal.exit and journal.exit["t"] - crash["t"] > 3600:
         confidence = "likely"

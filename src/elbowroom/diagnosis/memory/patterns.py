@@ -1,11 +1,11 @@
-"""Names what took the memory, from the splits and loaders in a journal."""
+"""Names what took the memory, where the splits, loaders and steps in a journal show it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
-from elbowroom.diagnosis.memory.climb import LONGEST_PEAK_S, Climb, last_climb
+from elbowroom.diagnosis.memory.climb import Climb, Growth, growth_over_steps, last_climb
 from elbowroom.diagnosis.verdict import Pattern
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import LoaderRecord, MemoryPart, MemoryRecord, ProcessesRecord
@@ -16,8 +16,7 @@ PARTS: tuple[MemoryPart, ...] = ("main_bytes", "workers_bytes", "queued_bytes", 
 
 _NOTABLE_SHARE = 0.1  # of the memory in use
 _STILL_TO_GROW = 1.5
-_SHORTEST_LEAK_S = 60.0  # in a pool's workers; a task that gathers its data rises steadily too
-_READ_SHARES = (0.1, 2.0)  # of the rise, while loading: parsing swells data, and a loop reads far more than it keeps
+_OF_THE_SPLIT = ("prefetch", "copy-on-write", "fan-out")
 
 R = TypeVar("R", MemoryRecord, ProcessesRecord)
 
@@ -49,29 +48,35 @@ class LoaderLoad:
         return replace(self, batch_bytes=batch, making_bytes=making, was_growing=False)
 
     def __str__(self) -> str:
-        ranks = f"{self.copies} ranks x " if self.copies > 1 else ""
+        """The terms of `need_bytes`, so that a reader can check the sum."""
+        batches = self.workers * self.prefetch_factor + 1
         samples = f" (batch size {self.batch_size})" if self.batch_size else ""
-        return (
-            f"{ranks}{counted(self.workers, 'worker')} x prefetch_factor {self.prefetch_factor} x batches of"
-            f" {format_size(self.batch_bytes)}{samples} need up to {format_size(self.need_bytes())}"
+        text = (
+            f"{counted(self.workers, 'worker')} x prefetch_factor {self.prefetch_factor} x batches of"
+            f" {format_size(self.batch_bytes)}{samples}, and one batch in use,"
+            f" take {format_size(batches * self.batch_bytes)}"
         )
+        if self.making_bytes > self.batch_bytes:
+            text += f"; each worker needs {format_size(self.making_bytes - self.batch_bytes)} more to make one"
+        if self.making_bytes > self.batch_bytes or self.copies > 1:
+            ranks = f"for {self.copies} ranks " if self.copies > 1 else ""
+            text += f"; {ranks}that is {format_size(self.need_bytes())} in all"
+        return text
 
 
 @dataclass
 class Usage:
-    """The job's memory as a failure came. `findings` are lines of evidence."""
+    """The job's memory as a failure came."""
 
     sample: MemoryRecord | None
     split: ProcessesRecord | None
     loader: LoaderLoad | None
     pattern: Pattern | None = None
-    findings: list[str] = field(default_factory=list)
-    grew_in: MemoryPart | None = None
-    fixed_bytes: int = 0  # what would be in use without the loader's batches
     climb: Climb | None = None
-    asked_bytes: int = 0  # the one allocation that a peak was filling
-    read_bytes: int = 0  # what the job read as it rose, if that accounts for the rise
+    growth: Growth | None = None
+    fixed_bytes: int = 0  # what would be in use without the loader's batches
     sibling_bytes: int = 0  # the most that one process of a fan-out was seen to hold
+    unfilled_bytes: int = 0  # what the job had been granted in its last rise, and had not yet touched
 
 
 def usage_until(journal: Journal, at: float, *, was_killed: bool = False) -> Usage:
@@ -79,21 +84,22 @@ def usage_until(journal: Journal, at: float, *, was_killed: bool = False) -> Usa
     splits = [record for record in journal.all("processes") if record["t"] <= at + 1]
     splits = _until_the_peak([split for split in splits if split["t"] <= at] or splits, _credible_bytes)
     usage = Usage(samples[-1] if samples else None, splits[-1] if splits else None, _largest_loader(journal, at))
-    if not usage.sample or not usage.split:
+    if not usage.sample:
         return usage
-    sample, split, loader = usage.sample, usage.split, usage.loader
-    usage.fixed_bytes = max(0, split["used_bytes"] - _batch_bytes(split, loader))
-    usage.climb = _climb(samples, at, was_killed=was_killed)
-    usage.pattern = _of_loaders_or_forks(usage, splits, sample) or _of_the_climb(usage, splits, journal)
-    if usage.pattern == "copy-on-write":
-        each = format_size(split["copied_bytes"] / max(1, split["workers"]))
-        usage.findings.append(f"each worker holds about {each} of copied pages, which no process's RSS shows growing")
-    if loader:
-        held = ", and were being held back" if loader.held_s >= 1 else ""
-        usage.findings.append(f"{loader}{held}")
-    if loader and loader.was_growing and usage.pattern == "prefetch":
-        allowed = format_size(loader.to_allow_for().batch_bytes)
-        usage.findings.append(f"the batches were still growing, so the fixes allow for {allowed}, which is a guess")
+    samples = _until_the_peak(samples, lambda sample: sample["used_bytes"])
+    top_bytes, ended = samples[-1]["used_bytes"], max(at, samples[-1]["t"])
+    if was_killed and usage.sample["kind"] != "host":  # it was at its limit, though perhaps too briefly for a sample
+        top_bytes = max(top_bytes, usage.sample["limit_bytes"])
+    usage.climb = last_climb(samples, top_bytes, ended)
+    usage.growth = growth_over_steps(journal, samples, top_bytes, ended)
+    if usage.split:
+        # The splits of the last rise, from the one that held as it began.
+        began = usage.climb.began if usage.climb else ended
+        during = splits[max(0, sum(split["t"] < began for split in splits) - 1) :]
+        usage.fixed_bytes = max(0, usage.split["used_bytes"] - _batch_bytes(usage.split, usage.loader))
+        usage.sibling_bytes = max(split.get("largest_sibling_bytes", 0) for split in during)
+        usage.unfilled_bytes = _unfilled_bytes(during, top_bytes)
+        usage.pattern = _pattern(usage, during, usage.sample, ranks=len(journal.all("collectives")))
     return usage
 
 
@@ -113,107 +119,55 @@ def _until_the_peak(records: list[R], size_of: Callable[[R], int]) -> list[R]:
     return records[: 1 + max(recent, key=lambda index: (size_of(records[index]), index), default=0)]
 
 
-def _climb(samples: list[MemoryRecord], at: float, *, was_killed: bool) -> Climb | None:
-    samples = _until_the_peak(samples, lambda sample: sample["used_bytes"])
-    last = samples[-1]
-    if not was_killed or last["kind"] == "host":  # there, what no sample saw may have been anyone's
-        return last_climb(samples, last["used_bytes"])
-    # It was at its limit then, though perhaps too briefly for any sample.
-    top: MemoryRecord = {**last, "t": max(at, last["t"]), "used_bytes": max(last["used_bytes"], last["limit_bytes"])}
-    return last_climb([*samples, top], top["used_bytes"])
-
-
-def _since(splits: list[ProcessesRecord], time: float) -> list[ProcessesRecord]:
-    """From the one that held at that time."""
-    return splits[max(0, sum(split["t"] <= time for split in splits) - 1) :]
-
-
-def _of_loaders_or_forks(usage: Usage, splits: list[ProcessesRecord], sample: MemoryRecord) -> Pattern | None:
-    split, loader, climb = splits[-1], usage.loader, usage.climb
-    batches, room = _batch_bytes(split, loader), sample["limit_bytes"] - usage.fixed_bytes
+def _pattern(usage: Usage, during: list[ProcessesRecord], sample: MemoryRecord, ranks: int) -> Pattern | None:
+    first, last, loader = during[0], during[-1], usage.loader
+    if is_mostly_others(last):
+        return None
+    batches, room = _batch_bytes(last, loader), sample["limit_bytes"] - usage.fixed_bytes
     # A jump in the size of batches can kill between two splits; the workers have posted the size by then.
     if loader and loader.need_bytes(prefetch=1) > room:
-        batches = max(batches, room)
-    # Every fork copies a little, which matters only where the workers hold little else.
-    copied = split["copied_bytes"]
-    largest = max(batches, copied if 2 * copied > split["workers_bytes"] - batches else 0)
-    others_rise = _rest_bytes(split, loader) - _rest_bytes(_since(splits, climb.began)[0], loader) if climb else 0
-    if largest < max(others_rise, _NOTABLE_SHARE * max(split["used_bytes"], sample["peak_bytes"])):
-        return None
-    return "prefetch" if largest == batches else "copy-on-write"
+        batches = min(max(batches, room), loader.need_bytes())
+    copied = last["copied_bytes"] if has_copies(last) else 0
+    others_rise = _rest_bytes(last, loader) - _rest_bytes(first, loader)
+    if max(batches, copied) > max(others_rise, _NOTABLE_SHARE * sample["limit_bytes"]):
+        return "prefetch" if batches >= copied else "copy-on-write"
+    if usage.growth:
+        return "growth"
+    if _has_fanned_out(first, last, sample, ranks):
+        return "fan-out"
+    return "peak" if usage.climb and usage.climb.is_sudden else None
+
+
+def is_mostly_others(split: ProcessesRecord) -> bool:
+    return 2 * own_bytes(split) < split["used_bytes"]
+
+
+def has_copies(split: ProcessesRecord) -> bool:
+    """Every fork copies a little, which matters only where that is much, and the workers hold little else."""
+    return split["copied_bytes"] > max(_NOTABLE_SHARE * split["used_bytes"], split["workers_bytes"] / 2)
 
 
 def _rest_bytes(split: ProcessesRecord, loader: LoaderLoad | None) -> int:
     return own_bytes(split) - _batch_bytes(split, loader) - split["copied_bytes"]
 
 
-def _of_the_climb(usage: Usage, splits: list[ProcessesRecord], journal: Journal) -> Pattern | None:
-    """Fills in the figures of the pattern that it returns."""
-    climb, split = usage.climb, splits[-1]
-    during = _since(splits, climb.began) if climb else [split]
-    since = during[0]
-    rise = own_bytes(split) - own_bytes(since)
-    if climb and split["used_bytes"] - since["used_bytes"] - rise > climb.rise_bytes / 2:
-        usage.findings.append("most of the last rise was not in this job's processes")
-        return None
-    is_leaking = bool(climb and climb.is_steady and (usage.loader or climb.lasted_s >= _SHORTEST_LEAK_S))
-    if not is_leaking and _has_fanned_out(since, split, climb, len(journal.all("collectives"))):
-        usage.sibling_bytes = max(each.get("largest_sibling_bytes", 0) for each in during)
-        together, largest = format_size(split["siblings_bytes"]), format_size(usage.sibling_bytes)
-        usage.findings.append(f"{split['siblings']} processes side by side held {together}, up to {largest} each")
-        return "fan-out"
-    if not climb:
-        return None
-    has_trained = any(journal.last(kind) for kind in ("save", "loader", "progress"))
-    usage.asked_bytes = _one_allocation(splits, climb)
-    usage.read_bytes = 0 if climb.is_steady and has_trained else _read_into_memory(during)
-    if climb.is_steady and not usage.asked_bytes and not usage.read_bytes:
-        rises = {part: split[part] - since[part] for part in PARTS if part != "queued_bytes"}
-        usage.grew_in = max(rises, key=rises.__getitem__)
-        sizes = f"from {format_size(since[usage.grew_in])} to {format_size(split[usage.grew_in])}"
-        usage.findings.append(f"{_NAMES[usage.grew_in]} grew {sizes} in {format_duration(split['t'] - since['t'])}")
-        return "growth"
-    finding = f"it rose from {format_size(climb.from_bytes)} to {format_size(climb.to_bytes)} at the end"
-    finding += f", while reading {format_size(usage.read_bytes)}" if usage.read_bytes else ""
-    finding += f", after asking for {format_size(usage.asked_bytes)} at once" if usage.asked_bytes else ""
-    usage.findings.append(finding)
-    return "peak"
-
-
-def _has_fanned_out(since: ProcessesRecord, split: ProcessesRecord, climb: Climb | None, ranks: int) -> bool:
-    """Whether processes side by side, other than the ranks, made the last rise, or else hold most of the memory."""
-    together = split.get("siblings_bytes", 0)
-    if split.get("siblings", 0) <= max(1, ranks) or split.get("largest_sibling_bytes", 0) > 0.75 * together:
+def _has_fanned_out(first: ProcessesRecord, last: ProcessesRecord, sample: MemoryRecord, ranks: int) -> bool:
+    """Whether processes side by side, other than the ranks, hold much of the memory, and the last rise was theirs."""
+    together = last.get("siblings_bytes", 0)
+    if last.get("siblings", 0) <= max(1, ranks) or last.get("largest_sibling_bytes", 0) > 0.75 * together:
         return False
-    rise, their_rise = own_bytes(split) - own_bytes(since), together - since.get("siblings_bytes", 0)
-    if climb and rise > climb.rise_bytes / 4:
-        return 2 * their_rise > rise
-    return 3 * together > split["used_bytes"]
+    others_rise = own_bytes(last) - together - (own_bytes(first) - first.get("siblings_bytes", 0))
+    return together > sample["limit_bytes"] / 4 and others_rise < together / 2
 
 
-def _one_allocation(splits: list[ProcessesRecord], climb: Climb) -> int:
-    """The size of the one that was being filled, if any. Unlike a rise's pace, this is the same on a busy machine."""
-    last = splits[-1]
-    for before, after in reversed(list(pairwise(_since(splits, last["t"] - LONGEST_PEAK_S)))):
-        asked = after.get("allocated_bytes", 0) - before.get("allocated_bytes", 0)
-        if asked > climb.rise_bytes / 20:
-            # Each new process and thread reserves much that it never touches.
-            has_forked = (before.get("siblings"), before["workers"]) != (after.get("siblings"), after["workers"])
-            is_unfilled = asked > max(climb.to_bytes - before["used_bytes"], climb.rise_bytes / 2)
-            is_private = last["shared_bytes"] - before["shared_bytes"] < climb.rise_bytes / 4
-            return asked if is_unfilled and is_private and not has_forked else 0
-    return 0
-
-
-def _read_into_memory(during: list[ProcessesRecord]) -> int:
-    """What was read during a rise, if that kept pace with it to the end; imports read only at first."""
-    last = during[-1]
-
-    def read_since(split: ProcessesRecord) -> int:
-        read, rise = last.get("read_bytes", 0) - split.get("read_bytes", 0), last["main_bytes"] - split["main_bytes"]
-        return read if _READ_SHARES[0] * rise < read < _READ_SHARES[1] * rise else 0
-
-    return read_since(during[(len(during) - 1) // 2]) and read_since(during[0])
+def _unfilled_bytes(during: list[ProcessesRecord], top_bytes: int) -> int:
+    """Only a hint of what the job would have come to: threads and allocators also reserve what they never touch."""
+    granted = sum(
+        after.get("allocated_bytes", 0) - before.get("allocated_bytes", 0)
+        for before, after in pairwise(during)
+        if (before.get("siblings"), before["workers"]) == (after.get("siblings"), after["workers"])
+    )
+    return max(0, during[0]["used_bytes"] + granted - top_bytes)
 
 
 def loaders_need_bytes(journal: Journal) -> int:
@@ -264,30 +218,48 @@ def _batch_bytes(split: ProcessesRecord, loader: LoaderLoad | None) -> int:
     return int(split["queued_bytes"] + max(in_workers, min(elsewhere, split["main_bytes"])))
 
 
-_NAMES = {
-    "main_bytes": "the main process",
-    "workers_bytes": "the workers' private memory",
-    "shared_bytes": "shared memory other than queued batches",
-    "other_bytes": "the job's other processes",
-}
-
-
 def describe_split(split: ProcessesRecord) -> str:
-    """`of 1.2 GB: main process 210 MB, 4 workers 380 MB (the largest 120 MB), queued batches 590 MB, ...`"""
-    parts = [f"main process {format_size(split['main_bytes'])}"]
-    if split["workers"]:
-        sizes = split["each_worker_bytes"] if split["workers"] > 1 else []
-        largest = f" (the largest {format_size(sizes[0])})" if sizes else ""
-        parts.append(f"{counted(split['workers'], 'worker')} {format_size(split['workers_bytes'])}{largest}")
-    rest = {
+    """`1.2 GB was in use: 210 MB by the main process, 380 MB by 4 workers, ...`. The parts add up to the total."""
+    total = max(split["used_bytes"], own_bytes(split))  # they are read a moment apart
+    parts = {
+        "the main process": split["main_bytes"],
+        counted(split["workers"], "worker"): split["workers_bytes"],
         "queued batches": split["queued_bytes"],
-        "other shared memory and files in RAM": split["shared_bytes"],
-        "other processes": split["other_bytes"],
+        "shared memory and files in RAM": split["shared_bytes"],
+        "elbowroom and the job's other processes": split["other_bytes"],
+        "the kernel and other programs": total - own_bytes(split),
     }
-    parts += [f"{name} {format_size(size)}" for name, size in rest.items() if size >= split["used_bytes"] / 100]
-    if (missing := split["used_bytes"] - own_bytes(split)) > _NOTABLE_SHARE * split["used_bytes"]:
-        parts.append(f"not in this job's processes {format_size(missing)}")
-    line = f"of {format_size(split['used_bytes'])} in use: {', '.join(parts)}"
-    if split["lifted_bytes"]:
-        line += f"; {format_size(split['lifted_bytes'])} of it did not fit in /dev/shm, and was kept in RAM outside it"
-    return line
+    shares = [f"{format_size(size)} by {name}" for name, size in parts.items() if size and size >= total / 500]
+    return f"{format_size(total)} was in use: {', '.join(shares)}"
+
+
+def describe_copies(split: ProcessesRecord) -> str:
+    workers = counted(split["workers"], "forked worker")
+    return f"{workers} had copied {format_size(split['copied_bytes'])} of the main process's memory by touching it"
+
+
+def describe_usage(usage: Usage) -> list[str]:
+    """The lines of evidence: where the memory was, and the figures that its pattern rests on."""
+    split, climb, growth = usage.split, usage.climb, usage.growth
+    lines = []
+    if split and (usage.pattern in _OF_THE_SPLIT or not climb or 2 * split["used_bytes"] > climb.to_bytes):
+        lines.append(f"when it was last measured, {describe_split(split)}")
+    if usage.pattern == "prefetch" and usage.loader:
+        lines.append(f"in the data loader, {usage.loader}")
+        if usage.loader.was_growing:
+            allowed = format_size(usage.loader.to_allow_for().batch_bytes)
+            lines.append(f"the batches were still growing, so the fixes allow for {allowed} each, which is a guess")
+    elif usage.pattern == "copy-on-write" and split:
+        lines.append(describe_copies(split))
+    elif usage.pattern == "fan-out" and split:
+        lines.append(f"{split['siblings']} processes side by side held {format_size(split['siblings_bytes'])} of that")
+    elif usage.pattern == "growth" and growth:
+        lines.append(
+            f"memory grew from {format_size(growth.from_bytes)} at {growth.unit} {growth.first:,}"
+            f" to {format_size(growth.to_bytes)} at {growth.unit} {growth.last:,}"
+        )
+    elif climb:
+        how = " steadily" if climb.is_steady else ""
+        when = f"in the last {format_duration(climb.lasted_s)}" if climb.lasted_s >= 1 else "at the very end"
+        lines.append(f"memory rose{how} from {format_size(climb.from_bytes)} to {format_size(climb.to_bytes)} {when}")
+    return lines

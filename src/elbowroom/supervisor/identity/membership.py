@@ -41,6 +41,7 @@ class Membership(NamedTuple):
     size: int | None = None  # how many supervisors the job has
     rank: int | None = None  # when the supervisor is around one rank
     has_ranks: bool = False  # the job has several, so they may wait for one another
+    has_only_name: bool = False  # no launcher says that it has peers
     is_pooled: bool = False  # a Ray worker: it runs many tasks, and its exit says nothing about them
 
 
@@ -75,7 +76,8 @@ def read_membership(name: str | None, command: Sequence[str], environment: Mappi
     has_ranks = torch.has_ranks or (is_task and bool(tasks))
     if size == 1:
         seat, size, rank = None, None, None
-    if not (name or is_task or (torch.size != 1 and (torch.run_id or torch.address))):
+    has_meeting = torch.size != 1 and bool(torch.run_id or torch.address)
+    if not (is_task or has_meeting or (name and torch.size != 1)):
         # Only as a last resort: a node that ssh reached, or the batch script itself, would not be such a task.
         if batch := batch_task(environment):
             return _as_task(batch, name, torch, environment)
@@ -85,7 +87,9 @@ def read_membership(name: str | None, command: Sequence[str], environment: Mappi
     # The first node may know the master as localhost, so its address counts only when nothing else names the job.
     meeting = torch.size != 1 and (torch.run_id, torch.port, None if shown else _place_of(torch.address))
     key = repr((name, attempt, step if is_task else None, meeting or (None, None, None), size))
-    return Membership(shown or batch_job(environment), key, is_task and seat is not None, seat, size, rank, has_ranks)
+    is_exact, has_only_name = is_task and seat is not None, not (is_task or has_meeting or seat or size)
+    has_only_name = has_only_name and not batch_task(environment)
+    return Membership(shown or batch_job(environment), key, is_exact, seat, size, rank, has_ranks, has_only_name)
 
 
 def _as_task(task: Task, name: str | None, torch: _Torch, environment: Mapping[str, str]) -> Membership:

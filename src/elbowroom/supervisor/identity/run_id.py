@@ -9,6 +9,7 @@ whichever is first.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import socket
@@ -61,7 +62,7 @@ def identify(name: str | None, command: Sequence[str] = ()) -> Identity:
         return Identity(_new_run_id(), node, member, f"{host}-{os.getpid()}.jsonl")
     # Containers can have both their host name and their process ids in common.
     tag = member.seat or os.urandom(2).hex()
-    return Identity(shared_run_id(member, host), node, member, f"{host}-{os.getpid()}.{tag}.jsonl")
+    return Identity(shared_run_id(member, host, command), node, member, f"{host}-{os.getpid()}.{tag}.jsonl")
 
 
 def _new_run_id() -> str:
@@ -71,18 +72,50 @@ def _new_run_id() -> str:
             return run_id
 
 
-def shared_run_id(member: Membership, node: str) -> str:
+def shared_run_id(member: Membership, node: str, command: Sequence[str]) -> str:
     import zlib
 
     stem = f"{zlib.crc32(ascii(member.key).encode()):08x}"
     if member.is_pooled:
         return stem
     counts = sorted(_counts(stem))
+    if member.has_only_name:
+        return _named_run_id(stem, max(counts, default=1), member, node, command)
     # The tasks of a step may each run several supervisors in a row, and be at different points of that row.
     for count in counts if member.is_exact else counts[-1:]:
         if _is_open(runs.journal_paths(_run_id(stem, count)), member, node):
             return _run_id(stem, count)
     return _run_id(stem, max(counts, default=0) + 1)
+
+
+def _named_run_id(stem: str, latest: int, member: Membership, node: str, command: Sequence[str]) -> str:
+    """A name alone joins one supervisor of each host, and only those that have a folder or a command in common."""
+    for count in itertools.count(latest):
+        run_id = _run_id(stem, count)
+        paths = runs.journal_paths(run_id)
+        if _is_open(paths, member, node) and _is_related(paths, command) and _take_seat(run_id, node):
+            break
+    return run_id
+
+
+def _is_related(paths: list[Path], command: Sequence[str]) -> bool:
+    start = read_start(paths[0]) if paths else {}
+    return not start or start.get("cwd") == current_folder() or start.get("command") == redact_command(command)
+
+
+def _take_seat(run_id: str, node: str) -> bool:
+    """Of the jobs that start on one host at the same instant, as a sweep's do, only one can make this file."""
+    folder = runs.home() / "runs" / run_id
+    with contextlib.suppress(OSError):
+        runs.home().mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        (folder / f"{node}{runs.SEAT}").touch(0o600, exist_ok=False)
+    except FileExistsError:
+        return False
+    except OSError:  # the home is full or read-only, so the journals in a spare home have to tell
+        return not any(path.name.rpartition("-")[0] == node for path in runs.journal_paths(run_id))
+    return True
 
 
 def _run_id(stem: str, count: int) -> str:

@@ -7,6 +7,7 @@ queued batches, which are descriptors that nobody has mapped.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import re
 import time
@@ -29,6 +30,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _NEAR_ADDRESS_LIMIT = 0.9
 _LIMITED_SIZES: dict[Literal["as", "data"], bytes] = {"as": b"VmPeak", "data": b"VmData"}
 _LISTED_WORKERS = 16
+_MINOR_FAULTS = 7  # its position in `stat_fields`
 _SIBLING_RATIO = 5
 _LIFTED_PREFIX = "/memfd:elbowroom-segment"
 
@@ -38,6 +40,7 @@ class _Process:
     pid: int
     parent: int
     is_fork: bool
+    faults: int  # a fork takes one for each page that it copies
     sizes: dict[bytes, int]  # of /proc/PID/status
 
     @property
@@ -49,6 +52,7 @@ class Split:
     def __init__(self, run: Run, disks: Disks, loaders: Loaders) -> None:
         self._run, self._disks, self._loaders = run, disks, loaders
         self._shared: dict[int, tuple[float, int]] = {}  # by pid: when its shared pages were last counted, and how many
+        self._inherited: dict[int, int] = {}  # by pid: the most that a fork can have had from its parent
 
     def measure(
         self, source: MemorySource, pids: list[int], allowance_s: float
@@ -73,10 +77,11 @@ class Split:
         workers |= forks
         mains = _main_processes({pid: size for pid, size in private.items() if pid not in workers}, self._loaders)
 
-        stranded = self._stranded(processes, shared)
-        copied = stranded + sum(
-            max(0, min(processes[pid].anon, processes[processes[pid].parent].anon) - shared[pid]) for pid in forks
-        )
+        copied, kept_for_parents = self._copies([processes[pid] for pid in forks], processes, shared)
+        for pid, size in kept_for_parents.items():
+            private[pid] -= size
+        # Old pages of a parent that has rewritten them are its doing, though only the forks still map them.
+        old_pages = self._stranded(processes, shared) + sum(kept_for_parents.values())
         in_ram, lifted = self._shared_memory(processes, is_host=source.folder is None)
         in_ram = min(in_ram, reading.shmem_bytes)
         queued = min(in_ram, backlog + self._loaders.in_hand_bytes())
@@ -85,8 +90,8 @@ class Split:
         split: ProcessesRecord = {
             "k": "processes",
             "used_bytes": reading.used_bytes,
-            "main_bytes": sum(private[pid] for pid in mains),
-            "workers_bytes": stranded + sum(private[pid] for pid in workers),
+            "main_bytes": old_pages + sum(private[pid] for pid in mains),
+            "workers_bytes": sum(private[pid] for pid in workers),
             "queued_bytes": queued,
             "shared_bytes": in_ram - queued + reading.locked_file_bytes,
             "other_bytes": own_bytes + sum(private[pid] for pid in private.keys() - workers - mains),
@@ -95,7 +100,6 @@ class Split:
             "copied_bytes": copied,
             "lifted_bytes": min(lifted, in_ram),
             "backlog_bytes": backlog,
-            "read_bytes": sum(map(_read_bytes, mains)),
             "allocated_bytes": sum(process.sizes.get(b"VmData", 0) for process in processes.values()),
             "siblings": len(siblings),
             "siblings_bytes": sum(siblings),
@@ -128,6 +132,20 @@ class Split:
                 size = min(size, typical)  # what is shared only ever shrinks
             shared[fork.pid] = size
         return shared
+
+    def _copies(
+        self, forks: list[_Process], processes: dict[int, _Process], shared: dict[int, int]
+    ) -> tuple[int, dict[int, int]]:
+        """What the forks have copied themselves, and for each the pages that became its own by its parent's writes."""
+        known, self._inherited = self._inherited, {}
+        copied, left_behind = 0, {}
+        for fork in forks:
+            inherited = self._inherited[fork.pid] = known.get(fork.pid, min(fork.anon, processes[fork.parent].anon))
+            unshared = max(0, min(inherited, fork.anon) - shared[fork.pid])
+            own = min(unshared, fork.faults * mmap.PAGESIZE)
+            copied += own
+            left_behind[fork.pid] = unshared - own
+        return copied, left_behind
 
     def _stranded(self, processes: dict[int, _Process], shared: dict[int, int]) -> int:
         """Pages that the parent has rewritten or freed since it forked, whose old copies the forks still share."""
@@ -177,15 +195,6 @@ def _siblings(processes: dict[int, _Process], private: dict[int, int]) -> list[i
     return max((sizes for sizes in alike if len(sizes) > 1), key=sum, default=[])
 
 
-def _read_bytes(pid: int) -> int:
-    """All that the process has read so far. 0 where the kernel does not count it."""
-    try:
-        with open(f"/proc/{pid}/io", "rb", buffering=0) as file:
-            return int(file.read().split()[1])
-    except (OSError, IndexError):
-        return 0
-
-
 def _add_open_segments(pid: int, segments: dict[tuple[int, int], tuple[int, bool]]) -> None:
     for file in open_files(pid):
         if file.target.startswith((f"{SHM}/", "/memfd:")):
@@ -210,7 +219,7 @@ def _read_process(pid: int) -> _Process | None:
     if not (fields := stat_fields(pid)):
         return None
     is_fork = bool(int(fields[FLAGS]) & _FORKED_WITHOUT_EXEC)
-    return _Process(pid, int(fields[PARENT]), is_fork, _sizes(f"/proc/{pid}/status"))
+    return _Process(pid, int(fields[PARENT]), is_fork, int(fields[_MINOR_FAULTS]), _sizes(f"/proc/{pid}/status"))
 
 
 def _shared_anon(process: _Process) -> int:

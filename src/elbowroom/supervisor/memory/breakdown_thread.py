@@ -48,8 +48,6 @@ class Splitter:
         self._began = self._last_at = time.monotonic()
         self._last_bytes = self._highest_bytes = 0
         self._routine, self._urgent = _Budget(0.002, saved_s=0.05), _Budget(0.001, saved_s=0.3)
-        self._creep = _Budget(0.0005, saved_s=0.2)
-        self._lowest_bytes = 0  # since the last split
         self._is_stopped = False
 
     def consider(self, source: MemorySource, reading: MemoryReading, now: float) -> None:
@@ -61,19 +59,13 @@ class Splitter:
         is_urgent = is_urgent and self._urgent.allows(now)
         has_changed = abs(used - self._last_bytes) > used / 50
         due_s = min(_ANYWAY_S, max(0.5, age_s / 100) if has_changed else max(2.0, age_s / 2))
-        # Workers can copy their parent's pages in seconds, also below an earlier peak, and a warning has to be early.
-        self._lowest_bytes = min(self._lowest_bytes, used)
-        rise = used - self._lowest_bytes
-        may_be_copies = self._loaders.worker_pids and rise > max(reading.headroom_bytes / 8, reading.limit_bytes / 100)
         budget = None
         if is_urgent:
             budget = self._urgent
         elif now - self._last_at >= due_s and self._routine.allows(now):
             budget = self._routine
-        elif may_be_copies and self._creep.allows(now):
-            budget = self._creep
         if budget:
-            self._last_at, self._last_bytes, self._lowest_bytes = now, used, used
+            self._last_at, self._last_bytes = now, used
             if is_urgent:
                 self._highest_bytes = used
             self._thread = threading.Thread(target=self._measure, args=(source, budget), name="split", daemon=True)

@@ -1,4 +1,4 @@
-"""Warns ahead: when memory runs out if it goes on growing, and when a kill is close."""
+"""Warns when memory is nearly used up, and earlier if it grows so that it would run out before the training ends."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WINDOWS = 4
 _SHORTEST_TREND_S = 8.0
 _KEPT_POINTS = 240
 _AGAIN_S = 1800.0
-_COPIED_SHARE = 0.2  # of the room; well under half, since the split that shows it comes later
+_LONGEST_LOADING_S = 1800.0
 
 
 def steady_rise(points: Sequence[tuple[float, int]]) -> float | None:
@@ -53,26 +53,29 @@ class MemoryWarnings:
         self._warned: dict[str, float] = {}
         self._checkpoint: str | None = None
         self._split: ProcessesRecord | None = None
-        self._capacity_bytes = 0
+        self._training_since = math.inf  # by the monotonic clock
+        self._ends_at: float | None = None  # by the trainer's own estimate
 
     def on_record(self, record: Record) -> None:
         if record["k"] == "checkpoint":
             self._checkpoint = record["path"]
         elif record["k"] == "processes":
             self._split = record
-            self._look_at_copies(record)
+        if record["k"] == "progress":
+            self._ends_at = record.get("ends_at")
+        if record["k"] in ("progress", "save", "loader"):
+            self._training_since = min(self._training_since, time.monotonic())
 
     def look(self, reading: MemoryReading, loaders: Loaders, now: float) -> None:
         headroom = reading.headroom_bytes
         close_bytes = min(_CLOSE_BYTES, _CLOSE_SHARE * reading.limit_bytes)
         has_relief = loaders.can_back_off or self._is_overflowing(reading)
         if headroom < close_bytes and not has_relief and "close" not in self._warned:
-            fate = "slow the job to a crawl (memory.high)" if reading.is_throttled else "kill the job"
+            fate = "slow the job to a crawl" if reading.is_throttled else "kill the job"
             headline = f"memory is nearly used up ({_used(reading)}); if this continues, the kernel will {fate}"
             self._warn("close", now, headline)
         elif headroom > 4 * close_bytes and now - self._warned.get("close", math.inf) > _AGAIN_S:
             del self._warned["close"]
-        self._capacity_bytes = reading.used_bytes + headroom
         if not self._points or now - self._points[-1][0] >= self._spacing_s:
             # Queued batches fill what room there is and give it back, so they are no part of the trend.
             backlog = loaders.backlog_bytes() if loaders.can_back_off else 0
@@ -85,25 +88,16 @@ class MemoryWarnings:
                 self._look_ahead(reading, headroom + backlog, now)
 
     def _look_ahead(self, reading: MemoryReading, room_bytes: int, now: float) -> None:
-        rate = steady_rise(self._points)
-        # No further ahead than it has looked back.
-        if rate and (eta_s := room_bytes / rate) < now - self._points[0][0]:
+        rate, seen_s = steady_rise(self._points), now - self._points[0][0]
+        # Loading climbs steadily too, and stops by itself. The trend is that of the later half.
+        if not rate or (self._training_since > now - seen_s / 2 and seen_s < 2 * _LONGEST_LOADING_S):
+            return
+        eta_s = room_bytes / rate
+        ends_first = self._ends_at is not None and self._ends_at < time.time() + eta_s
+        if eta_s < seen_s and not ends_first:  # no further ahead than it has looked back
             pace = f"{format_size(rate * 3600)} an hour" if eta_s > 3600 else f"{format_size(rate * 60)} a minute"
             headline = f"memory grows by {pace} ({_used(reading)}); if this continues, it runs out in about"
             self._warn("trend", now, f"{headline} {format_duration(eta_s)}", eta_s)
-
-    def _look_at_copies(self, split: ProcessesRecord) -> None:
-        if "copy-on-write" not in self._warned and is_creeping(split, self._capacity_bytes):
-            from elbowroom.diagnosis.memory.fixes import COPY_ON_WRITE_FIX
-
-            left = format_size(max(0, self._capacity_bytes - split["used_bytes"]))
-            self._warn(
-                "copy-on-write",
-                0.0,
-                f"forked workers have copied {format_size(split['copied_bytes'])} of the main process's memory, and"
-                f" {left} is left; if this continues, memory runs out",
-                fix=f"{COPY_ON_WRITE_FIX}; or use fewer workers",
-            )
 
     def near_address_limit(self, address_space: AddressSpaceRecord) -> None:
         if "address-space" not in self._warned:
@@ -114,8 +108,9 @@ class MemoryWarnings:
             headline = f"{reached}; if this continues, allocations will fail"
             self._warn("address-space", 0.0, headline)
 
-    def _warn(self, level: str, now: float, headline: str, eta_s: float | None = None, fix: str = "") -> None:
-        from elbowroom.diagnosis.memory.patterns import describe_split
+    def _warn(self, level: str, now: float, headline: str, eta_s: float | None = None) -> None:
+        from elbowroom.diagnosis.memory.fixes import COPY_ON_WRITE_FIX
+        from elbowroom.diagnosis.memory.patterns import describe_copies, describe_split, has_copies
 
         self._warned[level] = now
         lines = [headline]
@@ -123,14 +118,12 @@ class MemoryWarnings:
             # Splits are slow and so rare, and the headline has a newer total.
             age = format_duration(max(0.1, time.time() - self._split["t"]))
             lines.append(f"  {age} earlier, {describe_split(self._split)}")
+            if has_copies(self._split):
+                lines += [f"  {describe_copies(self._split)}", f"  to avoid that, {COPY_ON_WRITE_FIX}"]
         if level in ("close", "trend"):
             lines.append(f"  {self._outlook()}")
         if self._checkpoint:
             lines.append(f"  the newest whole checkpoint is {self._run.short(self._checkpoint)}")
-        else:
-            lines.append("  no whole checkpoint of this run has been seen")
-        if fix:
-            lines.append(f"  fix: {fix}")
         self._run.say(*lines)
         self._run.record(
             {
@@ -144,14 +137,5 @@ class MemoryWarnings:
         )
 
 
-def is_creeping(split: ProcessesRecord, capacity_bytes: int) -> bool:
-    """Whether the workers' copies have taken a good part of the room, and all of them together would not fit."""
-    room = capacity_bytes - (split["used_bytes"] - split["copied_bytes"])
-    # Every fork copies a little, which in a job that is nearly full anyway, or beside large tasks, is no creep.
-    least_bytes = max(_COPIED_SHARE * room, split["used_bytes"] / 20, split["workers_bytes"] / 5)
-    is_notable = split["copied_bytes"] >= least_bytes
-    return is_notable and split["workers"] * split["main_bytes"] > room
-
-
 def _used(reading: MemoryReading) -> str:
-    return f"{format_size(reading.used_bytes)} of {format_size(reading.limit_bytes)}"
+    return f"{format_size(reading.used_bytes)} of {format_size(reading.limit_bytes)} is in use"

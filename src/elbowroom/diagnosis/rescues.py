@@ -1,0 +1,112 @@
+"""What a run was rescued from, what that cost, and what to ask for next time."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from elbowroom.diagnosis.memory.patterns import loaders_need_bytes
+from elbowroom.diagnosis.verdict import Verdict
+from elbowroom.journal.reader import Journal
+from elbowroom.journal.records import RemedyRecord
+from elbowroom.journal.waits import read_waits
+from elbowroom.limits.mounts import SHM, usable_inodes
+from elbowroom.limits.platform import memory_fix, shm_fix
+from elbowroom.text import is_within
+from elbowroom.units import format_duration, format_size
+
+_NOTABLE_HOLDING_S = 1.0  # as for the notice that a loader is held back
+_SIGNS = re.compile(
+    rb'"k":"(?:resume|remedy|lift)"|"k":"overflow".*"peak_bytes":[1-9]|"k":"loader".*"held_s":[1-9]',
+)
+
+
+@dataclass(frozen=True)
+class Rescue:
+    shortage: str  # fits after "a shortage of"
+    how: str  # with its cost
+    next_time: str
+    size_bytes: int = 0  # of several nodes that were short of one thing, the neediest is told of
+
+
+def find_rescues(journals: Sequence[Journal]) -> list[Rescue]:
+    found = [rescue for journal in journals for find in (_of_ram, _of_disks, _of_shm) for rescue in find(journal)]
+    neediest = {rescue.shortage: rescue for rescue in sorted(found, key=lambda rescue: rescue.size_bytes)}
+    return [neediest[shortage] for shortage in dict.fromkeys(rescue.shortage for rescue in found)]
+
+
+def may_be_rescued(path: Path) -> bool:
+    """A quick look at a journal's bytes, so that a list of runs parses only those that have something to tell."""
+    try:
+        return bool(_SIGNS.search(path.read_bytes()))
+    except OSError:
+        return False
+
+
+def describe_shortages(rescues: Sequence[Rescue]) -> str:
+    return "a shortage of " + " and of ".join(rescue.shortage for rescue in rescues)
+
+
+def with_rescues(verdict: Verdict, journals: Sequence[Journal], *, has_failed: bool) -> Verdict:
+    """A verdict on a shortage is left as it is: what did not save the job is no rescue."""
+    rescues = find_rescues(journals) if verdict.cause == "none" else []
+    if not rescues:
+        return verdict
+    rescued = f"it was rescued from {describe_shortages(rescues)}"
+    evidence = [rescue.how for rescue in rescues]
+    fixes = [*verdict.fixes, *(f"next time, {rescue.next_time}" for rescue in rescues)]
+    if has_failed:
+        return replace(verdict, evidence=[*verdict.evidence, f"earlier, {rescued}", *evidence], fixes=fixes)
+    return replace(verdict, summary=f"{verdict.summary}; {rescued}", evidence=evidence + verdict.evidence, fixes=fixes)
+
+
+def _of_ram(journal: Journal) -> Iterator[Rescue]:
+    overflow, sample = journal.last("overflow"), journal.last("memory")
+    if overflow and overflow["peak_bytes"]:
+        need_bytes, cost_s = overflow.get("needed_bytes") or overflow["enough_bytes"], overflow.get("cost_s")
+        how = f"up to {format_size(overflow['peak_bytes'])} of its memory was on disk in {overflow['folder']}"
+        how += "" if cost_s is None else f", which cost about {format_duration(cost_s)}"
+        enough = f"with {format_size(need_bytes)} of RAM, none would go to disk"
+        yield Rescue("RAM", how, f"{memory_fix(journal.platform, need_bytes)} ({enough})", need_bytes)
+    elif sample and any(loader["held_s"] >= _NOTABLE_HOLDING_S for loader in journal.all("loader")):
+        need_bytes = sample["peak_bytes"] + loaders_need_bytes(journal)
+        how = "its data loader was made to prefetch less, which can slow the job but does not change its results"
+        yield Rescue("RAM", how, f"lower prefetch_factor, or {memory_fix(journal.platform, need_bytes)}", need_bytes)
+
+
+def _of_disks(journal: Journal) -> Iterator[Rescue]:
+    resumed = [wait.hold for wait in read_waits(journal) if wait.was_resumed]
+    mounts = sorted({sample["mount"] for sample in journal.all("disk")}, key=len, reverse=True)
+    done: dict[str, list[RemedyRecord]] = {hold["mount"]: [] for hold in resumed}
+    failed_at = {(each["action"], each["path"]): each["t"] for each in journal.records if each["k"] == "remedy_failed"}
+    for remedy in journal.all("remedy"):  # each is recorded before it is tried
+        holding = [mount for mount in mounts if is_within(remedy["path"], mount)]
+        if holding and failed_at.get((remedy["action"], remedy["path"]), 0) < remedy["t"]:
+            done.setdefault(holding[0], []).append(remedy)
+    for mount, remedies in done.items():
+        waited_s = sum(resume["held_s"] for resume in journal.all("resume", mount=mount))
+        how = f"it waited {format_duration(waited_s)} for room on {mount}" if waited_s else f"{mount} was filling up"
+        deleted = sum(remedy["bytes"] for remedy in remedies if remedy["action"] in ("delete", "thin"))
+        moved = sum(remedy["bytes"] for remedy in remedies if remedy["action"].startswith("spill"))
+        how += f"; {format_size(deleted)} was deleted from its older checkpoints" if deleted else ""
+        how += f"; {format_size(moved)} of its files moved to another disk" if moved else ""
+        rooms = [hold["room"] for hold in resumed if hold["mount"] == mount and hold["room"]]
+        samples = [*rooms, *journal.all("disk", mount=mount)]
+        left_bytes = samples[-1]["run_bytes"] if samples else 0
+        need_bytes = max([left_bytes + deleted + moved, *(sample["run_bytes"] for sample in samples)])
+        if any(usable_inodes(room) == 0 for room in rooms):
+            files = max(sample["run_files"] for sample in samples)
+            yield Rescue(f"inodes on {mount}", how, f"start with room for at least {files:,} files there")
+        else:
+            yield Rescue(
+                f"room on {mount}", how, f"start with at least {format_size(need_bytes)} free there", need_bytes
+            )
+
+
+def _of_shm(journal: Journal) -> Iterator[Rescue]:
+    if journal.last("lift"):
+        sampled = (sample["run_bytes"] + sample["lifted_bytes"] for sample in journal.all("shm"))
+        need_bytes = max([*sampled, *(lift["size_bytes"] for lift in journal.all("lift"))])
+        how = f"shared memory that {SHM} could not take was kept outside it, and the job did not have to wait"
+        next_time = f"keep using elbowroom, or {shm_fix(journal.platform, 2 * need_bytes)}"
+        yield Rescue(f"room in {SHM}", how, next_time, need_bytes)
