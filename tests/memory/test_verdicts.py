@@ -60,8 +60,8 @@ def test_a_rise_with_no_steps_gets_its_numbers_and_a_size(elbowroom, memory_cap)
 def test_a_rescue_is_explained_afterwards():
     sample = Path(__file__).parent.parent / "samples/journals-1/overflow.jsonl"
     verdict = explain_run([read_journal(sample)], live=False)
-    assert (verdict.cause, verdict.summary) == ("none", "the job succeeded; it was rescued from a shortage of RAM")
-    assert "up to 239 MB" in verdict.evidence[0] and "with 456 MB of RAM" in verdict.fixes[0]
+    assert (verdict.cause, verdict.summary) == ("none", "the job succeeded")
+    assert "a shortage of RAM: up to 239 MB" in verdict.evidence[0] and "with 456 MB of RAM" in verdict.fixes[0]
 
 
 def test_one_large_allocation_is_no_leak(elbowroom, memory_cap):

@@ -204,7 +204,7 @@ def test_one_request_that_an_empty_disk_cannot_take(elbowroom, mounts):
     source = "import os; os.posix_fallocate(os.open('a', os.O_WRONLY | os.O_CREAT), 0, 40_000_000)"
     elbowroom(*NO_WAIT, *python(source), cwd=mounts.tmpfs("20m"))
     verdict = elbowroom.verdict()
-    assert verdict["summary"].endswith("had too little space (21 MB of 21 MB free) for a request of 40 MB")
+    assert verdict["summary"].endswith("the job asked for 40 MB at once, with 21 MB of 21 MB free")
     assert (verdict["pattern"], verdict["fixes"][0]) == (None, "write to a larger disk; this run needs at least 40 MB")
 
 
@@ -222,8 +222,7 @@ def test_a_run_that_waited_for_room_is_shown_as_rescued(elbowroom, mounts):
     filler.unlink()
     assert job.wait().returncode == 0
     verdict = elbowroom.verdict()
-    assert verdict["summary"] == f"the job succeeded; it was rescued from a shortage of room on {disk}"
-    assert verdict["evidence"][0].startswith("it waited ")
+    assert verdict["evidence"][0].startswith(f"it was rescued from a shortage of room on {disk}: it waited ")
     assert verdict["fixes"] == ["next time, start with at least 5.0 MB free there"]
     elbowroom("run", "--", "true")
     listed = elbowroom("status").stdout

@@ -107,7 +107,7 @@ def _temporary(name, source, variable="TMPDIR", **more):
 
 
 def _own_output(name, source, **more):
-    return Provocation(None, name, source, "free room on", **more)
+    return Provocation(None, name, source, "write to a larger disk|free room on", **more)
 
 
 def _prefetch(name, item, loader):

@@ -138,7 +138,7 @@ def _summary(cause: Cause, record: FailureRecord | HoldRecord) -> str:
     if cause == "shm":
         return f"{SHM} (shared memory, not a disk) was full: {free}"
     if record["need_bytes"] > room["free_bytes"] > room["total_bytes"] / 100:
-        return f"{mount} had too little space ({free}) for a request of {format_size(record['need_bytes'])}"
+        return f"{mount} ran out of space: the job asked for {format_size(record['need_bytes'])} at once, with {free}"
     return f"{mount} ran out of space ({free})"
 
 

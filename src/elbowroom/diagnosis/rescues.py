@@ -1,9 +1,10 @@
 """What a run was rescued from, what that cost, and what to ask for next time."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from elbowroom.diagnosis.memory.patterns import loaders_need_bytes
 from elbowroom.diagnosis.verdict import Verdict
@@ -43,27 +44,19 @@ def may_be_rescued(path: Path) -> bool:
         return False
 
 
-def describe_shortages(rescues: Sequence[Rescue]) -> str:
-    return "a shortage of " + " and of ".join(rescue.shortage for rescue in rescues)
-
-
-def with_rescues(verdict: Verdict, journals: Sequence[Journal], *, has_failed: bool) -> Verdict:
+def with_rescues(verdict: Verdict, journals: Sequence[Journal]) -> Verdict:
     """A verdict on a shortage is left as it is: what did not save the job is no rescue."""
     rescues = find_rescues(journals) if verdict.cause == "none" else []
-    if not rescues:
-        return verdict
-    rescued = f"it was rescued from {describe_shortages(rescues)}"
-    evidence = [rescue.how for rescue in rescues]
-    fixes = [*verdict.fixes, *(f"next time, {rescue.next_time}" for rescue in rescues)]
-    if has_failed:
-        return replace(verdict, evidence=[*verdict.evidence, f"earlier, {rescued}", *evidence], fixes=fixes)
-    return replace(verdict, summary=f"{verdict.summary}; {rescued}", evidence=evidence + verdict.evidence, fixes=fixes)
+    evidence = [f"it was rescued from a shortage of {rescue.shortage}: {rescue.how}" for rescue in rescues]
+    fixes = [f"next time, {rescue.next_time}" for rescue in rescues]
+    return replace(verdict, evidence=[*verdict.evidence, *evidence], fixes=[*verdict.fixes, *fixes])
 
 
 def _of_ram(journal: Journal) -> Iterator[Rescue]:
     overflow, sample = journal.last("overflow"), journal.last("memory")
     if overflow and overflow["peak_bytes"]:
-        need_bytes, cost_s = overflow.get("needed_bytes") or overflow["enough_bytes"], overflow.get("cost_s")
+        figures: Mapping[str, Any] = overflow  # older journals have only `enough_bytes`
+        need_bytes, cost_s = figures.get("needed_bytes") or figures["enough_bytes"], figures.get("cost_s")
         how = f"up to {format_size(overflow['peak_bytes'])} of its memory was on disk in {overflow['folder']}"
         how += "" if cost_s is None else f", which cost about {format_duration(cost_s)}"
         enough = f"with {format_size(need_bytes)} of RAM, none would go to disk"
@@ -84,8 +77,8 @@ def _of_disks(journal: Journal) -> Iterator[Rescue]:
         if holding and failed_at.get((remedy["action"], remedy["path"]), 0) < remedy["t"]:
             done.setdefault(holding[0], []).append(remedy)
     for mount, remedies in done.items():
-        waited_s = sum(resume["held_s"] for resume in journal.all("resume", mount=mount))
-        how = f"it waited {format_duration(waited_s)} for room on {mount}" if waited_s else f"{mount} was filling up"
+        waited_s = sum(resume.get("held_s", 0) for resume in journal.all("resume", mount=mount))
+        how = f"it waited {format_duration(waited_s)} in all" if waited_s else "it did not have to wait"
         deleted = sum(remedy["bytes"] for remedy in remedies if remedy["action"] in ("delete", "thin"))
         moved = sum(remedy["bytes"] for remedy in remedies if remedy["action"].startswith("spill"))
         how += f"; {format_size(deleted)} was deleted from its older checkpoints" if deleted else ""

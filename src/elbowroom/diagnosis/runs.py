@@ -32,8 +32,7 @@ def explain_run(journals: Sequence[Journal], *, live: bool) -> Verdict:
     """`live`: whether any of the supervisors may still be at work."""
     verdict = explain_end(journals, live=live)
     is_failure = verdict.cause != "none" or any(has_failed(each) or not (each.exit or live) for each in journals)
-    verdict = with_damage(verdict, journals, has_failed=is_failure)
-    return with_rescues(verdict, journals, has_failed=is_failure)
+    return with_rescues(with_damage(verdict, journals, has_failed=is_failure), journals)
 
 
 def explain_end(journals: Sequence[Journal], *, live: bool) -> Verdict:
