@@ -88,7 +88,7 @@ class Kills:
             else f"the kernel killed a process for lack of memory just as {what} vanished"
         ]
         if victim == "process":
-            lines.append("  the job may now hang, if its other processes wait for that one's work")
+            lines.append("  the job may now hang if it waits for that process's work, as a multiprocessing.Pool would")
             lines.append(f"  if it makes no progress, end it; `elbowroom explain {self._run.id}` says what would fit")
         self._run.say(*lines)
         self._run.record(
