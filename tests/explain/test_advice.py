@@ -1,6 +1,7 @@
 """The summary and the fixes fit the log: its platform, its device, and what the job was doing."""
 
 import re
+from itertools import combinations
 
 import pytest
 
@@ -139,6 +140,15 @@ def test_a_verdict_is_two_short_sentences_and_three_fixes_at_most():
         assert len(re.split(r"\. (?=[A-Z])", verdict.summary)) <= 2, line
         assert len(verdict.summary) <= 160, line
         assert len(verdict.fixes) <= 3, line
+
+
+@pytest.mark.parametrize("place", ["", "slurmstepd: started", "google.colab", "C:\\env\\site-packages\\a", "sagemaker"])
+def test_no_two_fixes_are_alike_and_each_is_a_sentence(place):
+    for line in "".join(WORDINGS.values()).split("\n"):
+        fixes = explain(f"{place}\n{line.strip()}\n").fixes
+        assert all(re.fullmatch(r"[A-Z`].* .*\.", fix) for fix in fixes), fixes
+        for one, other in combinations([set(re.findall(r"\w{4,}", fix.lower())) for fix in fixes], 2):
+            assert len(one & other) <= max(min(len(one), len(other)) / 2, 2), fixes
 
 
 def test_every_sentence_in_the_rules_is_short():

@@ -26,7 +26,7 @@ def steps(count=5):
     [
         ("quota", traceback(HIDDEN) + "tee: a.log: Disk quota exceeded\n"),
         ("memory", traceback("MemoryError") + traceback(HIDDEN)),
-        ("disk", traceback(ENOSPC) + steps() + traceback("RuntimeError: failed finding central directory")),
+        ("disk", traceback(ENOSPC) + traceback("RuntimeError: failed finding central directory")),
         ("gpu-memory", traceback(CUDA) + "Watchdog caught collective operation timeout\nfailed (exitcode: -9)\n"),
         ("gpu-memory", "WARNING: CUDA out of memory, skipping batch\n" + traceback("AttributeError: no grad")),
         ("memory", "WARNING: CUDA out of memory, skipping batch\n" + steps() + "Killed\n"),

@@ -66,3 +66,31 @@ def test_a_log_that_ends_on_a_warning_does_not_show_that_the_job_went_on():
     assert "Pausing" in stopped.evidence[0]
     assert "went on" not in stopped.evidence[0]
     assert "went on" in explain_text(f"{warning}step 1 loss 0.4\n").evidence[0]
+
+
+@pytest.mark.parametrize(("reason", "cause"), [("Operation not permitted", "none"), ("Try again", "processes")])
+def test_a_thread_that_was_forbidden_is_no_shortage(reason, cause):
+    verdict = explain_text(f"pthread_create failed for thread 1 of 8: {reason}\nRuntimeError: can't start new thread\n")
+    assert verdict.cause == cause
+    assert ("seccomp" in verdict.summary) == (cause == "none")
+
+
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "She opened the old laptop, but the disk was full and there was not enough memory.",
+        "The message No space left on device means that a volume has filled up.",
+        "Generated text:\nA server that has run out of memory stops answering its clients.",
+        "<|assistant|>\nSure.\n\nThe job stopped because the disk is full.",
+        "Response: RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB",
+        '{"id": 7, "generated_text": "OSError: [Errno 28] No space left on device"}',
+        "H-12\t-0.31\tthere is not enough memory",
+        "1. **Out of memory**: lower the batch size",
+    ],
+)
+def test_a_models_prose_is_no_error(prose):
+    verdict = explain_text(f"step 1 loss 0.5\n{prose}\n")
+    assert verdict.cause == "none"
+    assert "failed" not in verdict.summary
+    assert explain_text(f"{prose}\nKilled\n").cause == "memory"
+    assert explain_text(f"{prose}\nOSError: [Errno 122] Disk quota exceeded\n").cause == "quota"

@@ -2,12 +2,14 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import random
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 
 from elbowroom import explain
 from elbowroom.diagnosis.logs import explain_files
-from elbowroom.diagnosis.logs.sieve import BLOCK_BYTES
+from elbowroom.diagnosis.logs.prefilter import BLOCK_BYTES
 from elbowroom.errors import UsageError
 
 # Only the frame tells this from a full disk, so each form must keep the traceback together.
@@ -37,6 +39,14 @@ def each_line(form):
 
 def notebook(*cells):
     return json.dumps({"cells": [{"cell_type": "code", **cell} for cell in cells], "nbformat": 4}, indent=1).encode()
+
+
+def zipped(members):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return data.getvalue()
 
 
 FORMS = {
@@ -153,6 +163,16 @@ def test_standard_input(elbowroom, tmp_path):
     assert (job.returncode, json.loads(job.stdout)["cause"]) == (0, "shm")
 
 
+@pytest.mark.parametrize("source", ["-"])
+def test_a_zip_archive_is_the_logs_in_it(elbowroom, tmp_path, source):
+    others = {"job/a.out": "", "job/train.py": "# CUDA out of memory", "job/core": b"\x7fELF", "__MACOSX/._a.err": "x"}
+    (tmp_path / "logs.zip").write_bytes(zipped({**others, "job/a.err.gz": gzip.compress(LOG.encode("utf-16"))}))
+    with subprocess.Popen(["cat", tmp_path / "logs.zip"], stdout=subprocess.PIPE) as pipe:
+        verdict = json.loads(elbowroom("explain", source, "--json", stdin=pipe.stdout).stdout)
+    assert (verdict["cause"], verdict["confidence"]) == ("shm", "certain")
+    assert verdict["evidence"][0].startswith("job/a.err.gz, line 7: ")
+
+
 def test_several_files_are_one_job(elbowroom, tmp_path):
     (tmp_path / "empty.out").touch()
     (tmp_path / "job.err").write_text("step 1\nKilled\n")
@@ -186,6 +206,9 @@ def test_no_shortage_is_a_success(elbowroom, tmp_path):
         (b" \n", ["a.log"], "a.log is empty"),
         (random.Random(0).randbytes(4000), ["a.log"], "it is binary"),
         (b"PK\x03\x04....", ["a.log"], "checkpoint"),
+        (zipped({"model/data.pkl": b"x", "model/version": b"3"}), ["a.log"], "checkpoint"),
+        (zipped({"train.py": "raise MemoryError"}), ["a.log"], "no log in it"),
+        (zipped({"b.log": LOG * 9}).replace(b"b.log", b"b.log\xff\xff", 1), ["a.log"], "cannot read"),
         (b"\x1f\x8b not gzip", ["a.log"], "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,21 +1,22 @@
 """The verdict on a job from nothing but what it printed.
 
-reading and sieve turn files into excerpts, and cleaning makes them a Log. findings matches the rules against it and
-asks course how the job fared; judge picks the first real failure, and adds whereabouts and wording.
+reading and prefilter turn files into excerpts, cleaning makes them a Log, and runs finds its last run. findings matches
+the rules against that and asks progress how the job fared; judge picks the first real failure, and adds its location
+and wording.
 """
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from elbowroom.diagnosis.logs.advice import fixes_for
 from elbowroom.diagnosis.logs.judge import judge
 from elbowroom.diagnosis.logs.log import Log
-from elbowroom.diagnosis.logs.reading import CHUNK_BYTES, read_log, read_stream
+from elbowroom.diagnosis.logs.reading import CHUNK_BYTES, NotText, is_zipped_log, read_logs, read_stream
 from elbowroom.diagnosis.verdict import Verdict
-from elbowroom.errors import UsageError
+from elbowroom.errors import ElbowroomError, UsageError
 
-__all__ = ["explain", "explain_files", "explain_text", "fixes_for"]
+__all__ = ["explain", "explain_files", "explain_text", "fixes_for", "is_zipped_log"]
 
 
 def explain(text_or_exception: str | bytes | BaseException) -> Verdict:
@@ -25,7 +26,7 @@ def explain(text_or_exception: str | bytes | BaseException) -> Verdict:
 
         return explain_text("".join(traceback.format_exception(text_or_exception)))
     if isinstance(text_or_exception, bytes):
-        return judge([Log(read_stream(io.BytesIO(text_or_exception), "the log"))])
+        return judge(_logs(read_stream(io.BytesIO(text_or_exception), "the log")))
     if not isinstance(text_or_exception, str):
         kind = type(text_or_exception).__name__
         raise UsageError(f"explain takes a log's text or an exception, not {kind}; for a file, pass path.read_bytes()")
@@ -36,18 +37,32 @@ def explain(text_or_exception: str | bytes | BaseException) -> Verdict:
 
 def explain_text(text: str, *, guarded: bool = False) -> Verdict:
     """`guarded` says that the job ran under elbowroom, so that is not advised, and mere guesses are left out."""
-    return judge([Log(_encoded(text))], guarded=guarded)
+    return judge([Log.read(_encoded(text))], guarded=guarded)
 
 
 def explain_files(names: Sequence[str]) -> Verdict:
     """One verdict from all the logs of one job; `-` is standard input."""
-    if len(names) == 1:
-        return judge([Log(read_log(names[0]))])
-    # One rank's empty file is normal, as long as another says something.
-    logs = [Log(read_log(name, may_be_empty=True), name) for name in names]
-    if not any(log.original.strip() for log in logs):
-        logs = [Log(read_log(names[0]))]
-    return judge(logs)
+    return judge(_logs((file for name in names for file in read_logs(name)), given=names))
+
+
+def _logs(files: Iterable[tuple[str, Iterator[bytes]]], given: Sequence[str] = ()) -> list[Log]:
+    logs, refusals = [], []
+    for name, chunks in files:
+        is_member = name not in (*given, "standard input", "the log")
+        try:
+            log = Log.read(chunks, name if is_member or len(given) > 1 else "")
+        except NotText as error:
+            if not is_member:  # an archive may hold other files beside its logs
+                raise
+            refusals.append(str(error))
+            continue
+        if log.original.strip():
+            logs.append(log)
+        else:  # one rank's empty file is normal, as long as another says something
+            refusals.append(f"{name} is empty; errors go to stderr, so capture a job with: COMMAND > train.log 2>&1")
+    if not logs:
+        raise ElbowroomError(refusals[0])
+    return logs
 
 
 def _encoded(text: str) -> Iterator[bytes]:

@@ -33,6 +33,8 @@ _LOST_BREAK = re.compile(
     r' (?=File "|Traceback \(most|During handling of|The above exception|ERROR:[ a-z]|WARNING:[ a-z]|\[rank\d{1,5}\]:)'
     r"| (?=\[\d,\d{1,5}\](?:<std...>)?:|\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d)"
 )
+# IPython heads a traceback with the exception's bare class, which misleads without the message at the foot.
+_HEADING = re.compile(r"(?<!\w)[A-Za-z_]\w{0,80} {3,80}(?=Traceback \(most)")
 _LONGEST_PASTE = 50_000
 _TERMINAL_WIDTHS = range(79, 300)
 _LINE_START = re.compile(r"[\u2500-\u257f|+]|Traceback|Killed|\s{0,4}File \"|[A-Z][\w.]{0,80}Error: ")
@@ -112,7 +114,8 @@ def cleaned(text: str) -> str:
     text = _without_hard_wraps(text)
     for lookalike, plain in _LOOKALIKES.items():
         text = text.replace(lookalike, plain)
-    text = _with_lost_breaks(_ESCAPED_BREAK.sub("\r", text).replace('\\"', '"'))
+    text = _ESCAPED_BREAK.sub("\r", text).replace('\\"', '"')
+    text = _with_lost_breaks(_HEADING.sub("", text) if " Traceback (most" in text else text)
     text = _KILLED_MID_LINE.sub(
         lambda match: "Killed\r" if text[match.start() - 1 : match.start()] in "\r\n" else "\rKilled", text
     )

@@ -1,38 +1,22 @@
 """Every line of a log that speaks of a shortage, read in its context."""
 
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from elbowroom.diagnosis.folders import Folder
-from elbowroom.diagnosis.logs.course import Course, level_of, reports_a_kill
 from elbowroom.diagnosis.logs.log import Line, Log
 from elbowroom.diagnosis.logs.phrases import Text
+from elbowroom.diagnosis.logs.progress import Progress, level_of, reports_a_kill
+from elbowroom.diagnosis.logs.quotations import is_own, is_quoted
 from elbowroom.diagnosis.logs.rules import CONTEXTS, RULES
 from elbowroom.diagnosis.logs.rules.model import Context, Rule, Strength
-from elbowroom.diagnosis.logs.source_code import is_program_text
 from elbowroom.diagnosis.verdict import Cause, Pattern
 
 _EACH_END = 8  # occurrences of a phrase that are looked at, from the start of a log and from its end
 _INNERMOST_LINES = 7  # three frames, each with its code, and a row of carets
 _AFTERMATH = ("sigkill", "vanished", "ray-vanished", "sigbus", "hidden-errno")  # any crash can leave these behind
-_OWN_LINE = re.compile(r"(?:^|[\s\]:])elbowroom: |^verdict[ :]|^\s{1,4}(?:fix \d|line \d{1,12}|also possible): ")
-_ADVISED = re.compile(
-    r"(?:(?<!\bas )\bif (?:you|it|we|your|this|there|the \w{1,20})\b|\bif (?:an? )?(?:cuda |gpu )?(?:out.of.)?$"
-    r"|\bin case\b|\bto (?:avoid|prevent)\b"
-    r"|(?:\bmay|\bmight|\bcan|\bcould|\bwould|\bwill|\bnot|n't) (?:also )?(?:cause|lead|result|trigger)\b)"
-    r"[^.:!;]{0,70}$|\b(?:prompt|sample|question)[\w ]{0,12}[\"']?[:=] ?[^\r\n]{0,300}$"
-    r"|\btest_\w{1,80}\[[^\]]{0,200}$|causes(?: include)?[.:] \(1\)"
-)
-_SUPPOSED = re.compile(
-    r"(?:\b(?:when|whenever) (?:you|it|we|your|this|there|the \w{1,20})\b|\bavoid|\bprevent|\brisk"
-    r"|\b(?:may|might|can|could|would|will) (?:also )?(?:run|be|get|see|hit|fail)\b"
-    r"|\b(?:no|not|never|without)(?: an| any| a| be| run| running)? $|\bon $|\bchecking\b|\bcheck (?:for|if))"
-    r"[^.:!;]{0,70}$|\b(?:prompt|sample|question|answer|input|completion|response|generated|title|prediction|query)"
-    r"[\w ]{0,12}[\"']?[:=] ?[^\r\n]{0,300}$"
-)
 
 
 @dataclass(eq=False)
@@ -54,15 +38,12 @@ class Finding:
     is_kill: bool = False
     frames: list[Line] = field(default_factory=list)
     clues: list[tuple[Log, int]] = field(default_factory=list)  # other lines that decided what it means
-    is_vague: bool = False  # worded in everyday terms, which a program may also use in passing
+    notes: list[str] = field(default_factory=list)  # sentences on what the log's figures show
+    cure: str = ""  # the fix that those figures call for
+    has_figures: bool = False  # which say who holds the GPU
     is_warning: bool = False
     survived: bool = False
     went_on: bool = False  # progress follows, though not enough to clear it
-
-
-def is_own(line: Line) -> bool:
-    """elbowroom's lines quote errors and name causes in their advice, so rules must not read them."""
-    return bool(_OWN_LINE.search(line.text[:200]))
 
 
 def _matches(log: Log) -> Iterator[tuple[Rule, int, int]]:
@@ -75,15 +56,9 @@ def _matches(log: Log) -> Iterator[tuple[Rule, int, int]]:
                 yield rule, start, end
 
 
-def _is_said_in_earnest(log: Log, line: Line, position: int) -> bool:
-    if is_own(line) or is_program_text(log, line, position):
-        return False
-    before = line.text[: position - line.start][-400:].lower()
-    if _ADVISED.search(before):
-        return False
-    # An error may hedge about its own reason ("might be caused by"), but a line that is no error only warns of one.
-    is_raised = re.search(r"(?:Error|Exception)\b|Errno", line.text) and level_of(line) == "error"
-    return bool(is_raised) or not _SUPPOSED.search(before)
+def suspects(log: Log) -> list[int]:
+    """The positions at which some rule matches, whatever the context."""
+    return [start for _, start, _ in _matches(log)]
 
 
 def _best_on_each_line(log: Log) -> list[tuple[Rule, int, Line]]:
@@ -97,7 +72,7 @@ def _best_on_each_line(log: Log) -> list[tuple[Rule, int, Line]]:
         rival = chosen.get(line.start)
         outranks = rival and _is_weak(rival[0]) and not _is_weak(rule) and rule.strength != "warning"
         outranks = outranks or (rival and rival[0].cause == "none" != rule.cause and rival[0].strength != "harmless")
-        if (not rival or outranks) and _is_said_in_earnest(log, line, start):
+        if (not rival or outranks) and not is_quoted(log, line, start):
             chosen[line.start] = rule, start, line
     # A line too long to have ends is cleared by a harmless phrase anywhere near.
     calm = {start // 256 for rule, start, line in chosen.values() if rule.strength == "harmless" and line.is_cut}
@@ -163,44 +138,54 @@ def _apply_contexts(finding: Finding, logs: Sequence[Log]) -> None:
             given |= offers
 
 
-def _follow(finding: Finding, course: Course) -> None:
+def _is_chained(finding: Finding) -> bool:
+    return "above exception" in finding.log.original[finding.line.end : finding.line.end + 1000]
+
+
+def _follow(finding: Finding, progress: Progress, *, is_vague: bool) -> None:
     line, level = finding.line, level_of(finding.line)
-    only_warns, is_vague = finding.strength == "warning", finding.is_vague
-    finding.is_warning = only_warns or level in ("warning", "info") or course.is_recovery(line)
+    only_warns = finding.strength == "warning"
+    finding.is_warning = only_warns or level in ("warning", "info") or progress.is_recovery(line)
     if finding.frames and level in ("error", "info") and not only_warns:
         finding.is_warning = False  # an exception, relayed by a launcher or with talk of retrying in its text
     is_final = not only_warns and finding.tag != "retried"  # Ray runs the tasks of the workers that it kills again
     finding.is_kill = finding.tag in ("sigkill", "oom-kill") or (is_final and reports_a_kill(line))
     if finding.is_kill:  # whatever follows is another process: a launcher, an epilogue or the next attempt
-        finding.is_warning, finding.went_on = False, course.went_on(line)
+        finding.is_warning, finding.went_on = False, progress.went_on(line)
     elif finding.is_warning:
         in_passing = only_warns or finding.strength == "guess" or (is_vague and level == "info")
         in_passing = in_passing or (is_vague and finding.strength == "symptom")
-        finding.survived = course.survived_warning(line, needs_failure=in_passing, is_vague=is_vague)
+        finding.survived = progress.survived_warning(line, needs_failure=in_passing, is_vague=is_vague)
     else:
         in_passing = not finding.frames and level is None
-        finding.survived = course.survived_error(line, raised=bool(finding.frames), in_passing=in_passing)
+        finding.survived = progress.survived_error(line, raised=bool(finding.frames), in_passing=in_passing)
         if is_vague and in_passing:  # plain talk, with nothing to mark it as an error
-            finding.survived |= course.survived_warning(line, needs_failure=False, is_vague=True)
-        finding.went_on = course.went_on(line)
-    if finding.tag == "some-advice" and level != "error" and not finding.frames and course.fails_after(line):
+            finding.survived |= progress.survived_warning(line, needs_failure=False, is_vague=True)
+        finding.went_on = progress.went_on(line) or (progress.has_bug_after(line) and not _is_chained(finding))
+    if finding.tag == "some-advice" and level != "error" and not finding.frames and progress.fails_after(line):
         finding.cause = "none"  # advice on a failure comes with it or after it
-    if finding.tag in _AFTERMATH and course.follows_a_bug(line):
+    is_remark = is_vague and level is None and not finding.frames  # it may be part of another error's message
+    if (finding.tag in _AFTERMATH or is_remark) and progress.follows_a_bug(line):
         finding.cause = "none"
 
 
 def find_all(log: Log, logs: Sequence[Log]) -> list[Finding]:
-    """The findings in `log`, in order. `logs` are all the job's logs, since any of them may hold the context."""
-    course = Course(log)
+    """The findings in `log`, in order. `logs` are all the job's logs, since any of them may hold the context.
+
+    A finding whose cause is "none" is a look-alike that a context can explain.
+    """
+    progress = Progress(log)
     findings = []
     for rule, position, line in _best_on_each_line(log):
         finding = Finding(log, position, line, rule.cause, rule.strength, rule.tag, rule.says, rule.also, rule.tell)
         finding.fixes, finding.frames = rule.fixes, log.frames_above(line)
         finding.is_out_of_reach = rule.out_of_reach
-        finding.is_vague = rule.tag.startswith("some-")
         _apply_contexts(finding, logs)
         if finding.cause != "none":
-            _follow(finding, course)
+            _follow(finding, progress, is_vague=rule.tag.startswith("some-"))
+        elif finding.says:
+            finding.survived = progress.recovered_from(line)
+            findings.append(finding)
         if finding.cause != "none":
             findings.append(finding)
     return findings

@@ -2,19 +2,26 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
-from elbowroom.diagnosis.logs.findings import Finding, find_all
+from elbowroom.diagnosis.logs import gpu
+from elbowroom.diagnosis.logs.findings import Finding, find_all, suspects
+from elbowroom.diagnosis.logs.location import folder_named_by, mount_of, node_and_rank, path_of
 from elbowroom.diagnosis.logs.log import Log
 from elbowroom.diagnosis.logs.no_shortage import no_shortage
 from elbowroom.diagnosis.logs.own_lines import own_findings
-from elbowroom.diagnosis.logs.whereabouts import folder_named_by, mount_of, node_and_rank, path_of
+from elbowroom.diagnosis.logs.progress import Progress
+from elbowroom.diagnosis.logs.runs import split_runs
 from elbowroom.diagnosis.logs.wording import Wording
 from elbowroom.diagnosis.verdict import Cause, Confidence, Pattern, Verdict
 
 _WEAKNESS = {"proof": 0, "sign": 1, "symptom": 2, "warning": 3, "guess": 4}
 _FULL: tuple[Cause, ...] = ("disk", "quota", "inodes")
 _CUT_FILES: tuple[Cause, ...] = (*_FULL, "file-size")
+_NAMELESS = ("some-memory", "any-device")  # memory ran out, and the wording does not say whose
+_MOST_QUOTES = 3
+_MOST_RUNS = 20  # earlier ones that are searched for a death
 _TIME = re.compile(r"(\d{4})-(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)")
 
 
@@ -55,13 +62,14 @@ def _explains(other: Finding, first: Finding) -> bool:
         return False
     if first.tag in ("enospc", "object-store") and first.strength == "sign" and other.cause in first.also:
         return other.strength in ("proof", "sign")
-    vague = first.tag in ("some-memory", "any-device")
-    return first.strength == "sign" and other.strength == "proof" and other.cause in (first.cause, *first.also * vague)
+    if first.tag in _NAMELESS and other.tag not in _NAMELESS and other.cause in first.also:
+        return other.strength in ("proof", "sign")
+    return first.strength == "sign" and other.strength == "proof" and other.cause == first.cause
 
 
 def _root(findings: list[Finding]) -> tuple[Finding, Finding] | None:
     """The first failure, and the finding that says best what it was."""
-    if not (live := [finding for finding in findings if not finding.survived]):
+    if not (live := [finding for finding in findings if not finding.survived and finding.cause != "none"]):
         return None
     first = _earliest(live)
     better = [other for other in findings if _explains(other, first)]
@@ -78,36 +86,76 @@ def _confidence(root: Finding, rivals: list[Cause]) -> Confidence:
 def _evidence(first: Finding, root: Finding, others: list[Finding]) -> list[str]:
     quotes = [root.log.quote(root.position)]
     if root.is_warning:
-        quotes[0] += " (a warning, but nothing shows that the job got past it)"
+        quotes[0] += " (This is only a warning, but nothing shows that the job got past it.)"
     elif root.went_on:
-        quotes[0] += " (the log goes on, so part of the job may have lived)"
-    places = [*root.clues[:2], *((finding.log, finding.position) for finding in (first, *others))]
+        quotes[0] += " (The log goes on, so part of the job may have survived this.)"
+    firm = [other for other in others if other.strength != "symptom" or other.is_kill or other.cause != root.cause]
+    places = [*root.clues[:2], *((finding.log, finding.position) for finding in (first, *firm))]
     shapes = {re.sub(r"[\d\s]+", "", root.line.message)}
     for log, position in places:
         shape = re.sub(r"[\d\s]+", "", log.line_at(position).message)
-        if shape not in shapes and len(quotes) < 5:
+        if shape not in shapes and len(quotes) < _MOST_QUOTES:
             shapes.add(shape)
             quotes.append(log.quote(position))
-    return quotes
+    return [*quotes, *root.notes]
 
 
 def _pattern(root: Finding) -> Pattern | None:
     if root.cause in _FULL and root.folder:
         return root.folder.pattern
-    return root.pattern if root.cause == "disk" else None
+    return root.pattern if root.cause in ("disk", "gpu-memory") else None
+
+
+def _findings(runs: Sequence[Log], *, guarded: bool) -> list[Finding]:
+    findings = []
+    for run in runs:
+        findings += sorted([*find_all(run, runs), *own_findings(run)], key=lambda finding: finding.position)
+    # The supervisor measured a guarded job, so a wording that only sometimes means a shortage adds nothing.
+    return [finding for finding in findings if not (guarded and finding.strength == "guess")]
+
+
+def _death_in(run: Log, *, is_cell: bool) -> Finding | None:
+    """The shortage that ended a run. A cell shows its errors, so without one only an errno or a dead kernel counts."""
+    if not (chosen := _root(_findings([run], guarded=False))):
+        return None
+    root = chosen[1]
+    has_failed = root.tag in ("enospc", "edquot", "vanished") or Progress(run).failures
+    return None if is_cell and (root.is_warning or not has_failed) else root
+
+
+def _subject(log: Log) -> tuple[Log, list[Finding]]:
+    """The last run, and the deaths before it. A notebook outlives its cells: there, the last that ran short counts."""
+    spans = log.cells or split_runs(log)
+    if len(spans) == 1 and not log.cells:
+        return log, []
+    positions = suspects(log)
+    earlier = [span for span in spans[: None if log.cells else -1] if any(span[0] <= at < span[1] for at in positions)]
+    found = (_death_in(log.part(*span), is_cell=bool(log.cells)) for span in earlier[-_MOST_RUNS:])
+    deaths = list(filter(None, found))
+    if not log.cells:
+        return log.part(*spans[-1]), deaths
+    return (deaths[-1].log, deaths[:-1]) if deaths else (log, [])
 
 
 def judge(logs: Sequence[Log], *, guarded: bool = False) -> Verdict:
-    findings = []
-    for log in logs:
-        findings += sorted([*find_all(log, logs), *own_findings(log)], key=lambda finding: finding.position)
-    if guarded:  # the supervisor measured the job, so a wording that only sometimes means a shortage adds nothing
-        findings = [finding for finding in findings if finding.strength != "guess"]
-    if not (chosen := _root(findings)):
-        return no_shortage(logs, findings)
+    subjects = [_subject(log) for log in logs]
+    runs = [run for run, _ in subjects]
+    findings = _findings(runs, guarded=guarded)
+    for finding in findings:
+        finding.survived |= bool(finding.log.cells) and finding.cause != "none"  # it ended none of the cells
+    chosen = _root(findings)
+    verdict = _shortage(chosen, findings, logs, guarded=guarded) if chosen else no_shortage(runs, findings)
+    earlier = [death for _, deaths in subjects for death in deaths][-2:]
+    mentions = [f"An earlier run failed ({each.cause}) at {each.log.quote(each.position)}" for each in earlier]
+    return replace(verdict, evidence=[*verdict.evidence, *mentions])
+
+
+def _shortage(chosen: tuple[Finding, Finding], found: list[Finding], logs: Sequence[Log], *, guarded: bool) -> Verdict:
+    findings = [finding for finding in found if finding.cause != "none"]
     first, root = chosen
     live = [finding for finding in findings if not finding.survived]
-    rivals = [other.cause for other in live if other.cause != root.cause and _standing(other) <= 1]
+    others = [other for other in live if other.cause != root.cause and not _explains(root, other)]
+    rivals = [other.cause for other in others if _standing(other) <= 1]
     confidence = _confidence(root, rivals)
     also = [] if confidence == "certain" else [*rivals, *(root.also if root.strength != "proof" else ())]
     also = [cause for cause in dict.fromkeys(also) if cause != root.cause]
@@ -122,6 +170,8 @@ def judge(logs: Sequence[Log], *, guarded: bool = False) -> Verdict:
         also = [cause for cause in also if cause != "shm"]  # the path would have shown it
     if root.is_kill:
         also = [cause for cause in also if cause != "gpu-memory" or cause in rivals]  # nothing kills for a full GPU
+    if root.cause == "gpu-memory":
+        gpu.refine(root)
     wording = Wording(root, logs, path)
     return Verdict(
         cause=root.cause,

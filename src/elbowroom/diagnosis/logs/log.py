@@ -2,14 +2,14 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from elbowroom.diagnosis.logs.cleaning import cleaned
 from elbowroom.diagnosis.logs.phrases import Phrases, Text
+from elbowroom.diagnosis.logs.prefilter import sift
 from elbowroom.diagnosis.logs.reading import notebook_outputs
-from elbowroom.diagnosis.logs.sieve import sift
 from elbowroom.text import printable
 
 _REACH = 600  # how far a line is followed either way, so that a log of one line costs no more than any other
@@ -51,25 +51,43 @@ class Line(NamedTuple):
         return self.text[speaker.end() :] if (speaker := self.speaker) else self.text
 
 
+class Origin(NamedTuple):
+    """Where a stretch of the cleaned text came from."""
+
+    position: int
+    label: str  # the file and the cell, where there are several
+    line: int
+
+
 class Log(Text):
-    def __init__(self, chunks: Iterator[bytes], name: str | None = None) -> None:
-        """`name` is put before line numbers; it is needed only among several logs."""
-        cells, chunks = notebook_outputs(chunks)
-        if cells is None:
-            parts = [("", excerpt) for excerpt in sift(chunks)]
-        else:
-            outputs = [(f"cell {number}, output ", text.encode(errors="replace")) for number, text in cells]
-            parts = [(label, excerpt) for label, output in outputs for excerpt in sift([output])]
-        self._starts: list[int] = []
-        self._origins: list[tuple[str, int]] = []
-        texts, length = [], 0
-        for label, excerpt in parts:
-            self._starts.append(length)
-            self._origins.append((f"{name}, {label}" if name else label, excerpt.line))
-            texts.append(cleaned(excerpt.data.decode(errors="replace")) + "\n")
-            length += len(texts[-1])
-        super().__init__("".join(texts))
+    def __init__(self, text: str, origins: list[Origin], cells: Sequence[tuple[int, int]] = ()) -> None:
+        """`cells` are the spans that a notebook's cells printed, in the order in which they ran."""
+        super().__init__(text)
+        self._origins, self.cells = origins, cells
         self._searched: dict[Phrases, tuple[int, int] | None] = {}
+
+    @classmethod
+    def read(cls, chunks: Iterator[bytes], name: str = "") -> "Log":
+        """`name` is put before line numbers; it is needed only among several logs."""
+        outputs, chunks = notebook_outputs(chunks)
+        sources = [(f"cell {number}, output ", iter([text.encode(errors="replace")])) for number, text in outputs]
+        text, origins, spans = "", [], []
+        for label, source in sources or [("", chunks)]:
+            start = len(text)
+            for excerpt in sift(source):
+                origins.append(Origin(len(text), f"{name}, {label}" if name else label, excerpt.line))
+                text += cleaned(excerpt.data.decode(errors="replace")) + "\n"
+            spans.append((start, len(text)))
+        return cls(text, origins, spans if outputs else ())
+
+    def _origin_of(self, position: int) -> Origin:
+        origin = self._origins[bisect_right(self._origins, position, key=lambda each: each.position) - 1]
+        return Origin(position, origin.label, origin.line + self.original.count("\n", origin.position, position))
+
+    def part(self, start: int, end: int) -> "Log":
+        """A stretch as a log of its own, with the same line numbers."""
+        origins = [self._origin_of(start), *(each for each in self._origins if start < each.position < end)]
+        return Log(self.original[start:end], [each._replace(position=each.position - start) for each in origins])
 
     def search(self, phrases: Phrases) -> tuple[int, int] | None:
         if phrases not in self._searched:
@@ -118,9 +136,7 @@ class Log(Text):
 
     def quote(self, position: int) -> str:
         """`line 12: ...`, shortened around `position` and safe to print."""
-        part = bisect_right(self._starts, position) - 1
-        label, first_line = self._origins[part]
-        number = first_line + self.original.count("\n", self._starts[part], position)
+        _, label, number = self._origin_of(position)
         line = self.line_at(position)
         start = max(min(position - line.start - _QUOTED // 2, len(line.text) - _QUOTED), 0)
         shown = " ".join(line.text[start : start + _QUOTED].split())

@@ -11,8 +11,7 @@ from elbowroom.diagnosis.verdict import Cause
 
 class Platform(NamedTuple):
     signs: Phrases
-    fixes: Mapping[Cause, str]
-    replaces: frozenset[Cause] = frozenset()  # causes whose general fixes do not apply here
+    fixes: Mapping[Cause, str]  # how to get more room here; "" where there is none to be had
     is_linux: bool = True
     tell_kill: str = ""  # the command that says who killed a job
     rations_memory: bool = False  # a job gets the RAM that it asks for, so asking for more comes first
@@ -20,11 +19,10 @@ class Platform(NamedTuple):
 
 
 _LINUX_FRAME = Phrases('File "/{usr/lib|usr/local/lib|opt/conda|home|root|workspace|app}/')
-_FEWER_WORKERS = "A hosted notebook's /dev/shm cannot be enlarged at launch; lower num_workers, to 0 if need be."
 
 
 def _scheduler(signs: str, fixes: Mapping[Cause, str], tell_kill: str = "") -> Platform:
-    return Platform(Phrases(signs), fixes, frozenset({"shm"}), tell_kill=tell_kill, rations_memory=True)
+    return Platform(Phrases(signs), fixes, tell_kill=tell_kill, rations_memory=True)
 
 
 # A service runs on Kubernetes, which runs containers, so the outermost layer comes first: it has the user's settings.
@@ -38,11 +36,10 @@ PLATFORMS = [
         {
             "memory": "Enlarge the paging file (System Properties, Advanced, Performance), on a drive with room.",
             "disk": "Free room on that drive, or write elsewhere. TEMP and caches are on C: unless moved.",
-            "open-files": "Close files and writers that are opened in a loop; Windows has no ulimit to raise.",
-            "file-size": "Write smaller files, or use an NTFS or exFAT drive: FAT32 stops at 4 GB a file.",
-            "processes": "Start fewer threads and workers, and end those left by earlier runs.",
+            "open-files": "",
+            "file-size": "Use an NTFS or exFAT drive, since FAT32 allows only 4 GB a file.",
+            "processes": "",
         },
-        frozenset({"disk", "open-files", "file-size", "processes"}),
         is_linux=False,
         tell_kill="eventvwr (System log, Resource-Exhaustion-Detector)",
         unless=_LINUX_FRAME,
@@ -50,19 +47,18 @@ PLATFORMS = [
     Platform(
         Phrases("{/opt/homebrew/|/var/folders/|Python.framework/|MPS backend|Killed: 9}", 'File "/Users/'),
         {
-            "shm": "Use fewer workers; killed jobs leak semaphores and segments, which only a restart of macOS frees.",
+            "shm": "Restart macOS, which frees the semaphores and segments that killed jobs have left behind.",
             "open-files": "macOS allows 256 open files by default: run `ulimit -n 10240` first.",
         },
-        frozenset({"shm"}),
         is_linux=False,
         tell_kill="log show --last 1d | grep memorystatus",
     ),
     _scheduler(
         "{sagemaker|/opt/ml/|UnexpectedStatusException|AlgorithmError|Error for Training job|an instance type with}",
         {
-            "memory": "Choose an instance type with more memory, or give each instance less data at once.",
+            "memory": "Choose an instance type with more memory.",
             "disk": "Raise SageMaker's volume_size (VolumeSizeInGB), and keep checkpoints out of /opt/ml/model.",
-            "shm": "SageMaker sizes /dev/shm by the instance: choose a larger one, or lower num_workers.",
+            "shm": "Choose a larger instance type, since SageMaker sizes /dev/shm by it.",
         },
     ),
     _scheduler(
@@ -86,17 +82,15 @@ PLATFORMS = [
     ),
     Platform(
         Phrases("/kaggle/\nYour notebook tried to"),
-        {"shm": _FEWER_WORKERS, "disk": "Kaggle caps /kaggle/working: keep only results there, and the rest in /tmp."},
-        frozenset({"shm"}),
+        {"shm": "", "disk": "Kaggle caps /kaggle/working: keep only results there, and the rest in /tmp."},
     ),
     Platform(
         Phrases("{/content/drive|/content/gdrive|google.colab|google/colab|Your session crashed}", 'File "/content/'),
         {
-            "shm": _FEWER_WORKERS,
-            "memory": "Load less at once (smaller batches, data streamed from disk), or switch to a high-RAM runtime.",
+            "shm": "",
+            "memory": "Switch to a high-RAM runtime.",
             "quota": "Free room on Google Drive, and empty its bin too: deleted checkpoints count until then.",
         },
-        frozenset({"shm", "memory", "quota"}),
     ),
     _scheduler(
         "{nextflow|Error executing process|terminated with an error exit status|snakemake|Error in rule}",
@@ -123,25 +117,25 @@ PLATFORMS = [
     _scheduler(
         "{slurmstepd|srun:|sbatch|slurm_script|SLURM_JOB_ID|sacct|JobID * MaxRSS|oom_kill event in StepId}",
         {
-            "memory": "Ask Slurm for more with --mem; `sacct -j JOBID -o MaxRSS,ReqMem` shows use against request.",
-            "shm": "Remove your leftovers from the node's /dev/shm, and raise --mem: shared memory counts against it.",
+            "memory": "Ask Slurm for more memory with --mem; `sacct -j JOBID -o MaxRSS,ReqMem` shows what it used.",
+            "shm": "Delete what your jobs left in the node's /dev/shm, and raise --mem, which it counts against.",
             "locked-memory": "Set `ulimit -l unlimited`, and submit with --propagate=NONE so that Slurm keeps it.",
         },
         "sacct -j JOBID -o State,MaxRSS,ReqMem",
     ),
     _scheduler(
         "{TERM_MEMLIMIT|TERM_SWAP|LSBATCH|LSF System}",
-        {"memory": "Ask LSF for more: bsub -M and -R 'rusage[mem=...]'."},
+        {"memory": "Ask LSF for more memory with bsub -M and -R 'rusage[mem=...]'."},
         "bhist -l JOBID",
     ),
     _scheduler(
         "{PBS: job|PBS Job Id|PBS_JOBID|PBS_O_WORKDIR|#.pbs|jobfs|mom_priv}",
-        {"memory": "Ask PBS for more: qsub -l mem=..."},
+        {"memory": "Ask PBS for more memory with qsub -l mem=SIZE."},
         "qstat -xf JOBID",
     ),
     _scheduler(
         "{h_vmem|h_rss|qmaster|m_mem_free|Max vmem}",
-        {"memory": "Ask Grid Engine for more: qsub -l h_vmem=..."},
+        {"memory": "Ask Grid Engine for more memory with qsub -l h_vmem=SIZE."},
         "qacct -j JOBID",
     ),
     _scheduler(
@@ -172,51 +166,35 @@ PLATFORMS = [
             "open-files": "Raise the limit: `ulimit -n $(ulimit -Hn)`, or in Docker --ulimit nofile=65536.",
             "locked-memory": "Lift the limit: `ulimit -l unlimited`, or start the container with --ulimit memlock=-1.",
         },
-        frozenset({"shm"}),
     ),
 ]
 
 
 class Accelerator(NamedTuple):
     signs: Phrases
-    name: str
-    tell: str  # the command that shows what holds its memory
-    fixes: tuple[str, ...]
+    name: str = "GPU"
+    tell: str = ""  # the command that shows what holds its memory
+    fixes: tuple[str, ...] = ()  # how to use less, where the usual advice does not apply
 
 
-_SMALLER = (
-    "Lower the batch size, sequence length or image size (gradient accumulation keeps the effective batch), or use a "
-    "smaller model."
-)
-
-
-def _card(signs: str, tool: str) -> Accelerator:
-    leaner = "Use mixed precision, gradient checkpointing or sharding, or a GPU with more memory."
-    other = f"See whether another process holds the GPU{f' ({tool})' if tool else ''}."
-    return Accelerator(Phrases(signs), "GPU", tool, (_SMALLER, leaner, other))
-
-
-ANY_GPU = _card("", "")
 ACCELERATORS = [
     Accelerator(
         Phrases("{XLA:TPU|memory space hbm|memory space vmem|space=hbm|libtpu|TPU_#|hbm capacity|on TPU}"),
         "TPU",
-        "",
-        (
-            "Lower the batch size or sequence length, or shard the model over a larger TPU.",
-            "Use bfloat16, and rematerialise activations (jax.checkpoint).",
-        ),
+        fixes=("Lower the batch size or sequence length.", "Use bfloat16, and recompute activations (jax.checkpoint)."),
     ),
     Accelerator(
         Phrases("{MPS backend|MPS allocated|kIOGPU|metal::malloc|[METAL]|ggml_metal|Invalid buffer size|MTLBuffer}"),
         "Apple GPU",
-        "",
-        ("Lower the batch size, input size or precision, and quit other programs: they share this memory.",),
+        fixes=("Lower the batch size, input size or precision.", "Quit other programs, which share this memory."),
     ),
-    _card("{HIP out of|HIP error|hipMalloc|hipError|hipblas|rocblas|miopen|HSA_STATUS|ROCm#|/opt/rocm}", "rocm-smi"),
-    _card("{XPU out of|SYCL#|PI_ERROR|UR_RESULT|Native API failed}", "xpu-smi"),
-    _card("NPU out of", "npu-smi info"),
-    _card("{cuda|cudnn|cublas|nvidia|nccl|cupy|GPU_#_bfc|tensorrt}", "nvidia-smi"),
+    Accelerator(
+        Phrases("{HIP out of|HIP error|hipMalloc|hipError|hipblas|rocblas|miopen|HSA_STATUS|ROCm#|/opt/rocm}"),
+        tell="rocm-smi",
+    ),
+    Accelerator(Phrases("{XPU out of|SYCL#|PI_ERROR|UR_RESULT|Native API failed}"), tell="xpu-smi"),
+    Accelerator(Phrases("NPU out of"), tell="npu-smi info"),
+    Accelerator(Phrases("{cuda|cudnn|cublas|nvidia|nccl|cupy|GPU_#_bfc|tensorrt}"), tell="nvidia-smi"),
 ]
 
 
@@ -229,4 +207,4 @@ def platforms_of(logs: Sequence[Log]) -> list[Platform]:
 
 
 def accelerator_of(logs: Sequence[Log]) -> Accelerator:
-    return next((each for each in ACCELERATORS if _shows(logs, each.signs)), ANY_GPU)
+    return next((each for each in ACCELERATORS if _shows(logs, each.signs)), Accelerator(Phrases()))

@@ -1,8 +1,10 @@
-"""From a file as people have it (compressed, UTF-16, a notebook) to chunks of UTF-8."""
+"""From a file as people have it (compressed, zipped, UTF-16, a notebook) to chunks of UTF-8."""
 
 import codecs
 import contextlib
+import io
 import json
+import math
 import re
 import sys
 import zlib
@@ -16,8 +18,12 @@ from elbowroom.errors import ElbowroomError
 CHUNK_BYTES = 1 << 20
 _NOTEBOOK_BYTES = 8 << 20  # a larger notebook would not parse within the memory budget, and is read as text
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ\x00": "lzma"} | {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
+_ZIP = b"PK\x03\x04"
+_WEIGHTS = ("data.pkl", ".pt", ".pth", ".ckpt", ".safetensors", ".npy", ".h5", ".bin")
+_MOST_MEMBERS = 1000
+_LOG_NAME = re.compile(r"(?i)(?:^|/)[^./]+$|\.(?:log|out|err|txt|ipynb|jsonl|std\w+|[oe]?\d+|gz|xz|bz2)$")
 _NOT_LOGS = {
-    b"PK\x03\x04": "a zip archive or a checkpoint",
+    _ZIP: "a zip archive inside another archive",
     b"\x28\xb5\x2f\xfd": "zstd data (try: zstdcat FILE | elbowroom explain -)",
     b"\x89PNG": "an image",
     b"\xff\xd8\xff": "an image",
@@ -28,31 +34,74 @@ _NOT_LOGS = {
 _CONTROLS = bytes(range(1, 7)) + bytes(range(14, 27)) + bytes(range(28, 32))
 
 
-def read_log(name: str, *, may_be_empty: bool = False) -> Iterator[bytes]:
-    """The text of the file `name`, or of standard input for `-`."""
+class NotText(ElbowroomError):
+    """A file is binary."""
+
+
+def read_logs(name: str) -> Iterator[tuple[str, Iterator[bytes]]]:
+    """The name and text of the file `name`, or of each log in it if it is a zip archive. `-` is standard input."""
     shown = "standard input" if name == "-" else name
+    if name == "-" and sys.stdin is None:
+        raise ElbowroomError("standard input is closed")
+    with _reading(shown), contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+        yield from read_stream(file, shown)
+
+
+@contextlib.contextmanager
+def _reading(name: str, *errors: type[Exception]) -> Iterator[None]:
+    expected: tuple[type[Exception], ...] = (OSError, *errors)
     try:
-        if name == "-" and sys.stdin is None:
-            raise ElbowroomError("standard input is closed")
-        with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
-            yield from read_stream(file, shown, may_be_empty=may_be_empty)
-    except OSError as error:
-        raise ElbowroomError(f"cannot read {shown}: {error.strerror or error}") from None
+        yield
+    except expected as error:
+        raise ElbowroomError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_stream(file: IO[bytes], name: str, *, may_be_empty: bool = False) -> Iterator[bytes]:
-    has_text = False
-    for chunk in _as_utf8(_decompressed(file, name), name):
-        has_text = has_text or bool(chunk.strip(b" \t\r\n\0"))
-        yield chunk
-    if not has_text and not may_be_empty:
-        raise ElbowroomError(f"{name} is empty; errors go to stderr, so capture a job with: COMMAND > train.log 2>&1")
+def read_stream(file: IO[bytes], name: str) -> Iterator[tuple[str, Iterator[bytes]]]:
+    head = file.read(len(_ZIP))
+    if head != _ZIP:
+        yield name, _text(_Rewound(head, file), name)
+        return
+    import zipfile
+
+    damage = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError  # RuntimeError asks for a password
+    seekable = file if file.seekable() else io.BytesIO(head + file.read())
+    with _reading(f"{name}, a zip archive or a checkpoint", *damage), zipfile.ZipFile(seekable) as archive:
+        members = _logs_among(archive.namelist())
+        if not members:
+            raise ElbowroomError(f"{name} is a checkpoint, or a zip archive with no log in it")
+        if len(members) > _MOST_MEMBERS:
+            raise ElbowroomError(f"{name} holds over {_MOST_MEMBERS:,} files; unpack it, and name one job's logs")
+        for member in members:
+            with archive.open(member) as unpacked:
+                yield member, _text(unpacked, f"{member} in {name}", *damage)
+
+
+def _logs_among(names: list[str]) -> list[str]:
+    if any(name.endswith(_WEIGHTS) for name in names):
+        return []
+    return [name for name in names if _LOG_NAME.search(name) and not name.startswith("__MACOSX/")]
+
+
+def is_zipped_log(path: str) -> bool:
+    """Whether the file is a whole zip archive with logs in it, and no checkpoint."""
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return bool(_logs_among(archive.namelist()))
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def _text(file: "IO[bytes] | _Rewound", name: str, *errors: type[Exception]) -> Iterator[bytes]:
+    with _reading(name, *errors):
+        yield from _as_utf8(_decompressed(file, name), name)
 
 
 class _Rewound:
     """A stream with its first bytes put back, since a pipe cannot seek."""
 
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+    def __init__(self, head: bytes, rest: "IO[bytes] | _Rewound") -> None:
         self._head, self._rest = head, rest
 
     def read(self, size: int) -> bytes:
@@ -60,7 +109,7 @@ class _Rewound:
         return data + self._rest.read(size - len(data))
 
 
-def _decompressed(file: IO[bytes], name: str) -> Iterator[bytes]:
+def _decompressed(file: IO[bytes] | _Rewound, name: str) -> Iterator[bytes]:
     head = file.read(8)
     stream = _Rewound(head, file)
     kind = next((module for magic, module in _COMPRESSIONS.items() if head.startswith(magic)), None)
@@ -93,7 +142,7 @@ def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     head = next(chunks, b"")
     for magic, kind in _NOT_LOGS.items():
         if head.startswith(magic):
-            raise ElbowroomError(f"{name} is not a text log: it is binary, {kind}")
+            raise NotText(f"{name} is not a text log: it is binary, {kind}")
     encoding = json.detect_encoding(head)
     # Without a byte order mark that goes by NULs, which may as well be a hole or Docker's framing.
     if encoding in ("utf-16", "utf-32") or (encoding.endswith(("le", "be")) and _has_words(head, encoding)):
@@ -102,26 +151,27 @@ def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     head = head.removeprefix(codecs.BOM_UTF8)
     sample = head.lstrip(b"\0")[:65536]  # a log that was rotated under its writer begins with a hole
     if len(sample) - len(sample.translate(None, _CONTROLS)) > max(len(sample) // 25, 4):
-        raise ElbowroomError(f"{name} is not a text log: it is binary")
+        raise NotText(f"{name} is not a text log: it is binary")
     yield from chain([head], chunks)
 
 
-def notebook_outputs(chunks: Iterator[bytes]) -> tuple[list[tuple[int, str]] | None, Iterator[bytes]]:
-    """What each cell printed if this is a notebook, else None; and the chunks again. Cells' code is no evidence."""
+def notebook_outputs(chunks: Iterator[bytes]) -> tuple[list[tuple[int, str]], Iterator[bytes]]:
+    """What each cell of a notebook printed, in the order of running, or else the chunks again. Code is no evidence."""
     head = next(chunks, b"")
     if not head.lstrip().startswith(b"{") or not (b'"cell_type"' in head or b'"nbformat"' in head):
-        return None, chain([head], chunks)
+        return [], chain([head], chunks)
     data = bytearray(head)
     for chunk in chunks:
         data += chunk
         if len(data) > _NOTEBOOK_BYTES:
-            return None, chain([bytes(data)], chunks)
+            return [], chain([bytes(data)], chunks)
     try:
         cells = json.loads(data.decode(errors="replace"))["cells"]
-        printed = ["\n".join(map(_printed, cell.get("outputs", []))) for cell in cells]
+        ordered = sorted(enumerate(cells, 1), key=lambda each: each[1].get("execution_count") or math.inf)
+        printed = [(number, "\n".join(map(_printed, cell.get("outputs", [])))) for number, cell in ordered]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None, iter([bytes(data)])
-    return [(number, text) for number, text in enumerate(printed, 1) if text], iter([])
+        return [], iter([bytes(data)])
+    return [(number, text) for number, text in printed if text], iter([b"(no cell printed anything)"])
 
 
 def _printed(output: dict[str, Any]) -> str:

@@ -4,14 +4,14 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from elbowroom.diagnosis.logs.advice import ADVICE, fixes_for
+from elbowroom.diagnosis.logs.advice import ADVICE
 from elbowroom.diagnosis.logs.findings import Finding
 from elbowroom.diagnosis.logs.log import Log
 from elbowroom.diagnosis.logs.platforms import accelerator_of, platforms_of
 from elbowroom.diagnosis.verdict import Confidence
 from elbowroom.text import printable
 
-_MOST_FIXES, _OPENING = 3, 16
+_MOST_FIXES = 3
 _HEDGES = {"certain": "", "likely": "Probably ", "unknown": "Possibly "}
 _STORAGE = ("disk", "quota", "inodes", "file-size")
 # elbowroom holds a call that fails. It can do nothing about a program's own check for room, or a scheduler's.
@@ -42,7 +42,7 @@ class Wording:
         if root.tag == "own-verdict":
             return printable(root.says)
         tell = "" if is_settled else self._tell()
-        next_step = f"To be sure, run there: {tell}" if tell else self._consequence() or self._contrast()
+        next_step = f"To be sure, run this on that machine: {tell}" if tell else self._consequence() or self._contrast()
         return printable(f"{self._what(confidence)} {next_step}")
 
     def _what(self, confidence: Confidence) -> str:
@@ -58,14 +58,16 @@ class Wording:
         root = self._root
         later, said = root.log.original[root.line.end :], root.says + root.line.text
         named = (name for mark, name in _FOLLOWERS.items() if mark in later and mark not in said)
-        return next((f"The later {name} is a consequence." for name in named), "")
+        return next((f"The {name} later in the log follows from that." for name in named), "")
 
     def _contrast(self) -> str:
         root = self._root
         if root.folder and root.cause == "disk":
-            return "That may be another disk than the output folder's."
+            return "That folder may be on a different disk from the job's output."
         if self._device and self._device.name == "Apple GPU":
             return "It shares RAM with everything else on the machine."
+        if root.cure and root.has_figures:
+            return "The job itself need not be too large."
         return ADVICE[root.cause].contrast
 
     def _tell(self) -> str:
@@ -86,27 +88,27 @@ class Wording:
 
     def fixes(self, *, guarded: bool) -> list[str]:
         guard = "" if guarded else self._guard()
-        by_opening: dict[str, str] = {}  # fixes that begin alike say the same, and the first is the more exact
-        for fix in self._lasting_fixes():
-            by_opening.setdefault(fix[:_OPENING], fix)
-        lasting = list(by_opening.values())
+        lasting = list(filter(None, self._lasting_fixes()))
         return [*lasting[: _MOST_FIXES - 1], guard] if guard else lasting[:_MOST_FIXES]
 
     def _lasting_fixes(self) -> list[str]:
-        root, cause = self._root, self._root.cause
-        spot = [*([root.folder.fix] if root.folder else []), *root.fixes]
-        if self._device:
-            return [*spot, *self._device.fixes]
-        if root.pattern == "runaway" or (cause in ("file-size", "inodes") and root.fixes):
-            return spot  # a fault of the job's or a format's own cap, which the machine's settings do not touch
-        platform = next((each for each in self._platforms if cause in each.fixes), None)
-        local = [platform.fixes[cause]] if platform else []
-        general = [] if platform and cause in platform.replaces else fixes_for(cause)
-        if cause == "shm":  # a larger /dev/shm cures the fault outright
-            return [*local, *general, *spot]
-        if cause == "memory" and platform and platform.rations_memory and root.is_kill:
-            return [*local, *spot, *general]
-        return [*spot, *local, *general]
+        """A way to need less and a way to get more. What the log shows of either takes the place of the usual one."""
+        root, advice = self._root, ADVICE[self._root.cause]
+        spot = [root.folder.fix, *root.fixes] if root.folder else list(root.fixes)
+        if device := self._device:
+            more = f"Use a {device.name} with more memory" if device.name != "Apple GPU" else ""
+            if device.tell and not root.has_figures and not root.cure:
+                more += f", unless `{device.tell}` shows that another process is holding this one"
+            return [root.cure, *(spot or device.fixes or advice.less), more and f"{more}."]
+        is_own_limit = root.is_out_of_reach or root.pattern == "runaway" or root.cause in ("file-size", "inodes")
+        if spot and is_own_limit and root.cause != "shm":
+            return spot  # a program's own limit or fault, which the machine's settings do not touch
+        platform = next((each for each in self._platforms if root.cause in each.fixes), None)
+        more = platform.fixes[root.cause] if platform else advice.more
+        is_rationed = platform is not None and platform.rations_memory and root.is_kill
+        if root.cause == "shm" or is_rationed or (not spot and (platform or advice.more_first)):
+            return [more, *(spot or advice.less)]
+        return [*(spot or advice.less), more]
 
     def _guard(self) -> str:
         """What elbowroom would have done, where it could have done anything."""
@@ -116,7 +118,7 @@ class Wording:
         if root.cause in _STORAGE and root.tag not in _FAILED_CALLS:
             return ""
         if not self.is_linux:
-            return "`elbowroom check` shows the room and limits beforehand; only on Linux can elbowroom rescue a job."
+            return "`elbowroom check` shows before a run how much room there is. Rescuing a job works only on Linux."
         if root.pattern == "runaway":
             return "`elbowroom run -- COMMAND` would have kept the archive from reading itself."
         return ADVICE[root.cause].guard

@@ -3,11 +3,10 @@
 from elbowroom.diagnosis.logs.phrases import Around, Phrase
 from elbowroom.diagnosis.logs.rules import translated
 from elbowroom.diagnosis.logs.rules.model import Context, Rule
-from elbowroom.diagnosis.logs.shortfall import Shortfall
+from elbowroom.diagnosis.logs.sizes import SIZE, Shortfall
 from elbowroom.diagnosis.verdict import Cause
 
 _AMOUNT = r"\(?\d[\d.,]{0,20} ?(?:[kmgt]i?b?|b|bytes|%)?\)?"
-_SIZE = r"\d[\d.,]{0,20} ?(?:[kmgt]i?b|bytes)\b"
 _CANNOT = r"(?:unable to|fail(?:s|ed)? to|cannot|can not|can't|could not|couldn't)"
 _LACK = (
     r"out of|(?:not|n't|no)(?: have| be| get| find)? enough|insufficient|(?:no|not any) (?:more|free|available)"
@@ -208,7 +207,7 @@ RULES = [
     Rule(
         "none",
         "symptom",
-        Phrase(rf"only (?:has |have )?{_SIZE}[^\r\n.]{{0,30}}(?:available|free|left|remain)", anchor="only"),
+        Phrase(rf"only (?:has |have )?{SIZE}[^\r\n.]{{0,30}}(?:available|free|left|remain)", anchor="only"),
         "{memory|space} * is {smaller|less} than {the|} {requested|required|desired|needed}",
         "{available|free} * {whereas|but} # {bytes|MB|GB|MiB|GiB|} {are|is|} {at least|required|needed|necessary}",
         "needs #{KB|MB|GB} on the * filesystem",

@@ -1,11 +1,19 @@
 """The memory of GPUs and other accelerators."""
 
+from elbowroom.diagnosis.logs.phrases import Phrase
 from elbowroom.diagnosis.logs.rules.model import Context, Rule
-from elbowroom.diagnosis.logs.shortfall import TorchFigures
 
-_GROW = "Let TensorFlow take memory as it goes (TF_FORCE_GPU_ALLOW_GROWTH=true), and end other processes on the GPU."
+_GROW = "Let TensorFlow take memory as it goes (TF_FORCE_GPU_ALLOW_GROWTH=true)."
+# From some 70 TB on, a size is a pointer or a negative number rather than a shape.
+_CORRUPT_SIZE = Phrase(
+    r"to allocate (?:more than 1eb|(?:[7-9]\d{4}|\d{6,24})(?:\.\d+)? ?gib|\d{3,9}(?:\.\d+)? ?tib|[\d.]{1,24} ?[pe]ib"
+    r"|\d{15,24} bytes)",
+    anchor="to allocate",
+)
 
 RULES = [
+    # torch prints this after every failed try, and then frees its cache and tries again.
+    Rule("gpu-memory", "warning", "memory {allocation|mapping} failed with OOM on device"),
     Rule(
         "gpu-memory",
         "proof",
@@ -52,11 +60,7 @@ RULES = [
     ),
     # TensorFlow and XLA end the warning in these ways when the allocation was one that had to succeed.
     Rule("gpu-memory", "symptom", "Allocator (GPU_#_bfc) ran out of memory * {requested by op|allocation summary}"),
-    Rule(
-        "gpu-memory",
-        "warning",
-        "Allocator (GPU_#_bfc) ran out of memory",
-    ),
+    Rule("gpu-memory", "warning", "Allocator (GPU_#_bfc) ran out of memory"),
     Rule(
         "gpu-memory",
         "sign",
@@ -91,7 +95,7 @@ RULES = [
         {GPU|CUDA|device|video} memory * could not be allocated
         {GPU memory|VRAM|device memory} {is|was|} {exhausted|insufficient|not enough|full}
         {don't|doesn't|do not|does not} have enough {free|} {GPU memory|GPU RAM|VRAM}
-        {Make sure you have enough GPU RAM|not enough GPU video memory|显存不足|CUDA malloc failed|Allocation on device}
+        {not enough GPU video memory|显存不足|CUDA malloc failed|Allocation on device}
         """,
         tag="cuda",
     ),
@@ -133,9 +137,9 @@ RULES = [
         {submodule will be offloaded to disk|We need an `offload_dir` to dispatch}
         modules are dispatched on the CPU or the disk
         """,
-        says="The model fits neither the GPU nor host RAM, so `device_map` tried to leave part of it on disk.",
+        says="The model does not fit the GPU, so `device_map` tried to leave part of it in host RAM or on disk.",
         also=("memory",),
-        fixes=("Load it in half precision or quantised, use a GPU with more memory, or give an offload_folder.",),
+        fixes=("Load the model in half precision or quantised, or give an offload_folder.",),
     ),
     Rule(
         "gpu-memory",
@@ -161,6 +165,18 @@ RULES = [
 ]
 
 CONTEXTS = [
+    Context(
+        "gpu-memory",
+        "line",
+        _CORRUPT_SIZE,
+        cause="none",
+        says="The job asked the GPU for an impossible amount, which points to a corrupt size and not to a full GPU.",
+        fixes=(
+            "Check the shapes that reach the failing line; CUDA_LAUNCH_BLOCKING=1 shows an earlier error, if any.",
+            "With several ranks, check that all make the same collective calls in the same order.",
+        ),
+    ),
+    Context("cuda some-memory", "log", _CORRUPT_SIZE, cause="none"),
     Context(
         "gpu-library",
         "log",
@@ -223,24 +239,8 @@ CONTEXTS = [
         cause="gpu-memory",
         also=("memory",),
     ),
-    Context("some-memory", "traceback", "CUDA kernel errors might be", cause="gpu-memory"),
-    # What to make smaller, by the figures in the message and by what the job was doing.
-    Context(
-        "gpu-memory",
-        "line",
-        TorchFigures("taken by others"),
-        says="The GPU's memory ran out, and other processes hold much of it.",
-        fixes=("End the other processes on that GPU, or choose a free one with CUDA_VISIBLE_DEVICES.",),
-    ),
-    Context(
-        "gpu-memory",
-        "line",
-        TorchFigures("too large"),
-        says="One tensor was asked for that is larger than the whole GPU.",
-        fixes=(
-            "Shrink what sets its size: the sequence length, image size or batch, or use memory-efficient attention.",
-        ),
-    ),
+    Context("some-memory", "traceback", "CUDA kernel errors might be\n{torch/nn/|torch/autograd/}", cause="gpu-memory"),
+    # What the job was doing says what to make smaller.
     Context(
         "gpu-memory",
         "log",
@@ -258,16 +258,14 @@ CONTEXTS = [
         "traceback",
         "{default_restore_location|_cuda_deserialize}",
         during="while a checkpoint was being loaded",
-        fixes=(
-            "Load it with torch.load(path, map_location='cpu'), or every rank puts a copy on the GPU that saved it.",
-        ),
+        fixes=("Load it with torch.load(path, map_location='cpu'); otherwise every rank puts a copy on one GPU.",),
     ),
     Context(
         "gpu-memory",
         "traceback",
         "in {from_pretrained|_load_pretrained_model|set_module_tensor_to_device}\nmodule.py * in _apply",
         during="while the model was being loaded",
-        fixes=("Load it in half precision or quantised, spread it with device_map='auto', or use a larger GPU.",),
+        fixes=("Load the model in half precision or quantised, or spread it with device_map='auto'.",),
     ),
     Context(
         "gpu-memory",
@@ -279,15 +277,16 @@ CONTEXTS = [
     Context(
         "gpu-memory",
         "traceback",
-        "in {evaluate|evaluation_loop|validate|validation|validation_step|eval|test|predict|inference}",
-        during="during evaluation",
-        fixes=("Lower the batch size or input size used for evaluation, and run it under torch.no_grad().",),
+        "generation{/|_}utils.py * in generate",
+        during="while text was being generated",
+        fixes=("Generate fewer sequences at once, or shorten the prompts or max_new_tokens.",),
     ),
     Context(
         "gpu-memory",
-        "line",
-        TorchFigures("fragmented"),
-        fixes=("Lower the batch size, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True against fragmentation.",),
+        "call",
+        "in _init_group\nstate[ * exp_avg",
+        during="while the optimizer was making its state, at the first step",
+        fixes=("Use an optimizer with less state (8-bit Adam, Adafactor), train fewer weights (LoRA), or shard them.",),
     ),
     Context(
         "gpu-memory",

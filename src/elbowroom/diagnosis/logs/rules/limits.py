@@ -37,7 +37,7 @@ RULES = [
         "Too many open files in system",
         tag="emfile",
         says="The whole machine ran out of file handles, so raising `ulimit -n` will not help.",
-        fixes=("Close or end what holds them (lsof), or raise the limit as root: sysctl fs.file-max=2097152",),
+        fixes=("End the processes that hold them (`lsof` lists them), or, as root, run `sysctl fs.file-max=2097152`.",),
         out_of_reach=True,
     ),
     Rule("open-files", "proof", "Too many open files", tag="emfile"),
@@ -150,6 +150,14 @@ RULES = [
 
 CONTEXTS = [
     Context(
+        "thread",
+        "log",
+        "{pthread_create|clone|clone3|thread} * {Operation not permitted|EPERM}",
+        cause="none",
+        says="The job was forbidden to start a thread, as under an old Docker's seccomp profile; nothing ran out.",
+        fixes=("Update Docker and libseccomp on the host, or use an image with a glibc older than 2.34.",),
+    ),
+    Context(
         "enospc emfile",
         "call",
         "{inotify|inotify_add_watch|inotify_init|add_watch|add_watcher|fsnotify|FSWatcher|watchdog/observers}",
@@ -161,7 +169,7 @@ CONTEXTS = [
     Context(
         "thread",
         "line",
-        "{interpreter shutdown|already started|thread local|Operation not permitted|EPERM|Invalid argument}",
+        "{interpreter shutdown|already started|thread local|Invalid argument}",
         cause="none",
     ),
     Context(

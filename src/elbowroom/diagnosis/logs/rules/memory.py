@@ -55,6 +55,7 @@ RULES = [
             "Enlarge the paging file (System Properties, Advanced, Performance), or lower num_workers: each worker "
             "loads its own torch.",
         ),
+        out_of_reach=True,
     ),
     Rule(
         "memory",
@@ -82,7 +83,7 @@ RULES = [
         "sign",
         "{JavaScript|JS} heap out of memory\nIneffective mark-compacts\nERR_WORKER_OUT_OF_MEMORY",
         says="Node reached its own limit on the heap, though the machine may have RAM to spare.",
-        fixes=("Raise it: export NODE_OPTIONS=--max-old-space-size=8192 (in MB).",),
+        fixes=("Raise that limit with export NODE_OPTIONS=--max-old-space-size=8192 (in MB).",),
         out_of_reach=True,
     ),
     Rule(
@@ -90,7 +91,7 @@ RULES = [
         "sign",
         "vector memory {exhausted|limit of}",
         says="R reached its own limit on vector memory.",
-        fixes=("Raise it with R_MAX_VSIZE=100Gb in ~/.Renviron, or work on less data at once.",),
+        fixes=("Raise that limit with R_MAX_VSIZE=100Gb in ~/.Renviron, or work on less data at once.",),
         out_of_reach=True,
     ),
     Rule(
@@ -161,7 +162,7 @@ RULES = [
         "memory",
         "sign",
         """
-        {std::bad_alloc|St9bad_alloc|bad allocation|_ArrayMemoryError|MemoryError}
+        {std::bad_alloc|St9bad_alloc|bad allocation}
         {WinError 1455|WinError 8|os error 1455|STATUS_NO_MEMORY|E_OUTOFMEMORY}
         {page file|pagefile|paging file|swap file} {is|} too small
         {0x8007000E|0x800705AF|0xC0000017|0xC000012D|WinError 14|error code: <1455>}
@@ -184,6 +185,7 @@ RULES = [
         {could not|cannot|can't|unable to|failed to} {allocate|alloc|malloc} # {bytes|KB|MB|GB|KiB|MiB|GiB}
         {Insufficient system resources exist|failed to map segment from shared object|could not extend Vector}
         """,
+        Phrase("memoryerror(?<!outofmemoryerror)", anchor="memoryerror"),  # torch and Ray use the longer name too
         tag="allocation",
     ),
     Rule(
@@ -258,7 +260,7 @@ RULES = [
         {已杀死|Getötet|Processus arrêté|Убито|Terminado (killed)|強制終了|죽었음}
         """,
         tag="sigkill",
-        says="Something sent SIGKILL, as the kernel does when host RAM runs out.",
+        says="The job was killed with SIGKILL, as the kernel does when host RAM runs out.",
         tell=_WHO_KILLED,
     ),
     Rule(
@@ -277,7 +279,7 @@ RULES = [
         enforced h_rt, h_cpu, or h_vmem limit
         """,
         tag="vanished",
-        says="A process vanished without a word, which a lack of host RAM or a native crash can cause.",
+        says="A process died with no message, as it does when host RAM runs out or C code crashes.",
         tell=_WHO_KILLED,
     ),
 ]
@@ -370,7 +372,7 @@ CONTEXTS = [
         "{DataLoader worker|_worker_loop|_utils/fetch.py|_utils\\fetch.py}",
         during="while DataLoader workers were loading batches",
         fixes=(
-            "Lower num_workers, prefetch_factor or the batch size really in use (a schedule may override yours).",
+            "Lower num_workers, prefetch_factor or the batch size.",
             "Keep the dataset's index in numpy or Arrow arrays rather than Python lists, which each worker copies.",
         ),
     ),
@@ -379,7 +381,7 @@ CONTEXTS = [
         "traceback",
         "{cc1plus|cicc|ninja: build stopped|Building wheel for|_run_ninja_build|could not compile|collect2}",
         during="while code was being compiled",
-        fixes=("Compile fewer files at once (MAX_JOBS=2, make -j2), install a prebuilt wheel, or add RAM or swap.",),
+        fixes=("Compile fewer files at once (MAX_JOBS=2, make -j2), or install a prebuilt wheel.",),
     ),
     Context(
         "memory",
@@ -387,34 +389,34 @@ CONTEXTS = [
         "{Loading checkpoint shards|Loading safetensors checkpoint|from_pretrained|load_state_dict|llama_model_load}",
         "{requires more system memory|safetensors/torch.py|CPU buffer}",
         during="while a model was being loaded",
-        fixes=("Load it smaller (half precision or quantised, low_cpu_mem_usage=True), or get more RAM or swap.",),
+        fixes=("Load the model in half precision or quantised, and with low_cpu_mem_usage=True.",),
     ),
     Context(
         "memory",
         "traceback",
         "{abruptly died during map|arrow_dataset.py|arrow_writer.py|num_proc=#}",
         during="while a data set was being processed",
-        fixes=("Lower num_proc, batch_size and writer_batch_size in map(), or get more RAM.",),
+        fixes=("Lower num_proc, batch_size and writer_batch_size in map().",),
     ),
     Context(
         "memory",
         "traceback",
         "{concurrent.futures.process|TerminatedWorkerError|multiprocessing/pool.py|joblib/parallel.py}",
         during="in a pool of workers",
-        fixes=("Use fewer workers (n_jobs, max_workers), since each holds a copy of the data, or get more RAM.",),
+        fixes=("Use fewer workers (n_jobs, max_workers), since each holds a copy of the data.",),
     ),
     Context(
         "memory",
         "traceback",
         "{read_csv|read_json|Error tokenizing data|read_parquet}",
         during="while a table was being read",
-        fixes=("Read it in chunks (chunksize), with fewer columns and smaller dtypes, or get more RAM.",),
+        fixes=("Read it in chunks (chunksize), or with fewer columns and smaller dtypes.",),
     ),
     Context(
         "sigkill",
         "traceback",
         "{Collecting torch|Collecting tensorflow|Installing collected packages}\nDownloading * .whl",
-        fixes=("Install with `pip install --no-cache-dir`, since pip holds a wheel in RAM to cache it, or add swap.",),
+        fixes=("Install with `pip install --no-cache-dir`, since pip holds a wheel in RAM to cache it.",),
     ),
     Context(
         "sigkill",

@@ -6,11 +6,8 @@ from elbowroom.diagnosis.logs.rules.model import Context
 from elbowroom.diagnosis.logs.rules.storage import NO_FREE_INODES
 
 _OUTSIDE_THE_TREE = "Put the output folder outside the tree that is archived, or leave it out of the walk."
-_SIZE_IT = (
-    "Size the run: one checkpoint's size times the number kept, plus one being written. "
-    "`elbowroom plan DIR --saves N` works it out from the checkpoints so far."
-)
-_KEEP_FEWER = "Free room or save to a larger disk, and keep fewer checkpoints (save_total_limit, save_top_k)."
+_SIZE_IT = "Run `elbowroom plan DIR --saves N` to see how much room the checkpoints of the whole run will need."
+_KEEP_FEWER = "Keep fewer checkpoints (save_total_limit, save_top_k), or save them to a larger disk."
 _FULL = "disk quota inodes"
 # The code that writes to each folder, for errors that name no path.
 _WRITERS = {
@@ -142,7 +139,7 @@ CONTEXTS = [
         "traceback",
         "{pip/_internal|pip/_vendor|Could not install packages}",
         during="during an install",
-        fixes=("pip unpacks in /tmp and caches at home, so use: TMPDIR=/big/disk pip install --no-cache-dir",),
+        fixes=("Run `TMPDIR=/big/disk pip install --no-cache-dir ...`, since pip unpacks in /tmp and caches at home.",),
     ),
     *(Context(_FULL, "traceback", code, folder=folder) for folder, code in _WRITERS.items()),
     Context(

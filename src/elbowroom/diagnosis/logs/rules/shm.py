@@ -4,10 +4,7 @@ from elbowroom.diagnosis.logs.phrases import Phrase
 from elbowroom.diagnosis.logs.rules.model import Context, Rule, death_by_signal
 
 _LOADER = "/dev/shm, the RAM through which DataLoader workers hand over their batches, filled up."
-_FEWER_IN_FLIGHT = (
-    "Keep fewer batches in flight: lower num_workers, prefetch_factor or the batch size, including any schedule that "
-    "raises it during the run."
-)
+_FEWER_IN_FLIGHT = "Lower num_workers, prefetch_factor or the batch size, so that fewer batches wait there at once."
 
 RULES = [
     Rule(
@@ -43,7 +40,7 @@ RULES = [
         """,
         tag="segment",
         says="NCCL could not make its segments in /dev/shm.",
-        fixes=("NCCL_SHM_DISABLE=1 avoids /dev/shm, at some cost in speed.",),
+        fixes=("Set NCCL_SHM_DISABLE=1, which avoids /dev/shm at some cost in speed.",),
         out_of_reach=True,
     ),
     Rule(

@@ -53,7 +53,7 @@ RULES = [
         "index full, reach max htree level\nDirectory index full",
         says="One folder holds more names than ext4 can index, though the disk may have room.",
         also=("disk",),
-        fixes=("Spread the files over subfolders, or ask an administrator for: tune2fs -O large_dir DEVICE",),
+        fixes=("Spread the files over subfolders, or ask an administrator to run `tune2fs -O large_dir DEVICE`.",),
     ),
     Rule(
         "inodes",
@@ -108,7 +108,7 @@ RULES = [
         """,
         says="A file grew past what the zip archive was opened to hold.",
         also=("disk", "quota"),
-        fixes=("Check that the archive is not inside the tree being zipped; else pass force_zip64=True.",),
+        fixes=("Check that the archive is not inside the tree being zipped; otherwise pass force_zip64=True.",),
     ),
     Rule("file-size", "proof", "[Errno 27] File too large\nFile size limit exceeded\nFile too large (os error 27)"),
     Rule(

@@ -77,7 +77,7 @@ RULES = [
         Wheel * is invalid.
         {file|checkpoint|archive|download|model} {is|was|may be|might be|is probably|is likely} {corrupt|corrupted}
         """,
-        says="A file is damaged or of another kind.",
+        says="A file could not be read: it is damaged, or not of the kind that the job expects.",
     ),
     Rule("none", "symptom", "Ran out of input\nEOFError\ncannot reshape array of size\nunexpected EOF", tag="eof"),
     # Fewer bytes than a header promised. Anywhere but in a reader, these are mistakes of the program's.
@@ -133,7 +133,7 @@ CONTEXTS = [
         "call",
         "{PyTorchFileReader|_open_zipfile_reader}",
         cause="truncated-file",
-        says="torch sought before the start of a checkpoint, as it does in one that was cut short.",
+        says="torch could not find its way in a checkpoint, as happens when the file was cut short.",
     ),
     Context("eof", "line", "Ran out of input", cause="truncated-file"),
 ]

@@ -1,15 +1,26 @@
-"""How the job fared after a given line: did it go on, finish, or fail?"""
+"""How far a job had come at a given line, and how it fared after it: did it go on, finish, or fail?"""
 
 import re
 from bisect import bisect_left
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 from elbowroom.diagnosis.logs.log import Line, Log, is_code
 
 _PROGRESS = re.compile(
     r"(?:epoch|step|iter|iteration|batch|update|episode)s?(?<!job step)[\"']?[ :=#\[(]{1,4}\d[\d/\]\[ ,]{0,20}"
     r"|loss[\"']?[ :=]{1,3}\d[\d.]{0,12}|%\|[^|\r\n]{0,200}\| {0,3}\d[\d./kmg]{0,20}"
+)
+# Settings are printed with the same words ("max_step: 900", "batch 32"), so a count needs a sign of work on its line.
+_AT_WORK = re.compile(r"loss|acc|it/s|s/it|\blr\b|\d/\d|\beta\b")
+_EPOCH = re.compile(r"(?<![a-z_])epoch[\"']?[ :=#\[(]{1,4}(\d{1,9})")
+_STEP = re.compile(
+    r"(?:(?<![a-z_])|global_?)(?:step|iter|iteration|update|batch(?![ :=]{1,3}\d+\W{0,3}$))[\"']?[ :=#\[(]{1,4}"
+    r"(\d{1,3}(?:,\d{3})+\b|\d{1,12})"
+    # A bar counts steps if it is not full, and has no title or one that speaks of training.
+    r"|(?:^\s{0,9}|(?:epoch|train|step)[^|]{0,60}?)(?<!\d)\d{1,2}%\|[^|]{0,200}\| {0,3}(\d{1,12})/"
+    r"|epoch[^|]{0,20}?\[ {0,9}(\d{1,12})/\d+\]"
 )
 _FINISHED = re.compile(
     r"(?:training|run|job|evaluation|processing) (?:is |has )?(?:complete|finished|done|succeeded)"
@@ -26,7 +37,7 @@ _FAILED = re.compile(
 _BUG = re.compile(
     r"(?<![a-z])(?:key|value|type|attribute|index|name|assertion|import|modulenotfound|zerodivision|syntax"
     r"|notimplemented|unboundlocal|filenotfound|permission|floatingpoint)error(?::|[\r\n])|keyboardinterrupt"
-    r"|size mismatch|shapes cannot be multiplied|must match the size|device-side assert|due to time limit"
+    r"|size mismatch|shapes cannot be multiplied|must match the size|device-side assert triggered|due to time limit"
 )
 _LEVEL = re.compile(
     r"(?P<error>\b(?:ERROR|FATAL|CRITICAL|Error|error:|fatal)\b|\w(?:Error|Exception):|NCCL WARN|OP_REQUIRES failed"
@@ -53,11 +64,12 @@ _EPILOGUE = re.compile(
     r"|begin epilog|sender: lsf system|resources (?:used|requested):|jobid {1,40}jobname"
 )
 _EPILOGUE_LENGTH = 3000
-_STRAGGLERS = 2  # progress lines that a dying job still prints: other ranks' last step, and bars redrawn on exit
+STRAGGLERS = 2  # progress lines that a dying job still prints: other ranks' last step, and bars redrawn on exit
+_MOST_FAILURES = 500
 _FAR_ON = 20
 _LINES_ON = 5  # ordinary lines after a warning that show life, where progress has no form that we know
 _LINES_APART = 12  # between everyday words for a shortage and a failure that has nothing to do with them
-_NAME_LENGTH, _TRACEBACK_LENGTH = 30, 12_000
+_TRACEBACK_LENGTH = 12_000
 
 
 def level_of(line: Line) -> str | None:
@@ -80,31 +92,43 @@ def is_bug(line: Line) -> bool:
     return bool(_BUG.search(f"{line.text.lower()}\n"))
 
 
-class Course:
+class Count(NamedTuple):
+    """How far a job has come. What it does not print is 0."""
+
+    epoch: int
+    step: int
+
+    def __str__(self) -> str:
+        if self.epoch > 1:
+            return f"step {self.step:,} in epoch {self.epoch:,}" if self.step else f"reaching epoch {self.epoch:,}"
+        return f"step {self.step:,}"
+
+
+class Progress:
     def __init__(self, log: Log) -> None:
-        self._log = log
+        self.log = log
 
     def _positions(self, pattern: re.Pattern[str]) -> list[int]:
-        return [match.start() for match in pattern.finditer(self._log.lower)]
+        return [match.start() for match in pattern.finditer(self.log.lower)]
 
     @cached_property
-    def _end(self) -> int:
+    def end(self) -> int:
         """Where the job's own output ends."""
-        text = self._log.lower
+        text = self.log.lower
         epilogue = _EPILOGUE.search(text, max(len(text) - _EPILOGUE_LENGTH, 0))
-        return self._log.line_at(epilogue.start()).start if epilogue else len(text)
+        return self.log.line_at(epilogue.start()).start if epilogue else len(text)
 
     @cached_property
-    def _steps(self) -> list[int]:
+    def steps(self) -> list[int]:
         """One position for each line of progress that differs from the one before."""
         positions: list[int] = []
         seen: list[str] = []
         line_end = -1
-        for match in _PROGRESS.finditer(self._log.lower, 0, self._end):
+        for match in _PROGRESS.finditer(self.log.lower, 0, self.end):
             if match.start() > line_end:
-                line = self._log.line_at(match.start())
+                line = self.log.line_at(match.start())
                 line_end = line.end
-                marks = "".join(_PROGRESS.findall(self._log.lower, line.start, line.end))
+                marks = "".join(_PROGRESS.findall(self.log.lower, line.start, line.end))
                 is_summary = "wandb:" in line.text  # printed on the way out, after a crash too
                 if marks not in seen and not is_summary and not is_code(line.message):
                     positions.append(match.start())
@@ -113,90 +137,102 @@ class Course:
 
     @cached_property
     def _finishes(self) -> list[int]:
-        return [position for position in self._positions(_FINISHED) if position < self._end]
+        return [position for position in self._positions(_FINISHED) if position < self.end]
 
     @cached_property
-    def _failures(self) -> list[int]:
-        return self._positions(_FAILED)
+    def failures(self) -> list[Line]:
+        """The lines that report an error, or the last few hundred of them."""
+        lines = dict.fromkeys(map(self.log.line_at, self._positions(_FAILED)[-_MOST_FAILURES:]))
+        return [line for line in lines if level_of(line) not in ("warning", "info") or "Traceback" in line.text]
 
     @cached_property
     def _bugs(self) -> list[int]:
         return self._positions(_BUG)
 
     def steps_between(self, start: int, end: int) -> int:
-        return bisect_left(self._steps, end) - bisect_left(self._steps, start)
+        return bisect_left(self.steps, end) - bisect_left(self.steps, start)
+
+    def counts(self, start: int, end: int) -> list[Count]:
+        """The epochs and steps that the first and last lines of progress in this stretch show."""
+        positions = self.steps[bisect_left(self.steps, start) : bisect_left(self.steps, end)]
+        counts = []
+        for position in [*positions[:_FAR_ON], *positions[_FAR_ON:][-_FAR_ON:]]:
+            text = self.log.line_at(position).message.lower()
+            epoch, step = _EPOCH.search(text), _STEP.search(text)
+            if (epoch or step) and _AT_WORK.search(text):
+                number = step[step.lastindex or 0].replace(",", "") if step else 0
+                counts.append(Count(int(epoch[1]) if epoch else 0, int(number)))
+        return counts
 
     def went_on(self, line: Line) -> bool:
-        return self.steps_between(line.end, len(self._log.lower)) > _STRAGGLERS
+        return self.steps_between(line.end, len(self.log.lower)) > STRAGGLERS
 
     def has_finished(self) -> bool:
         """Whether the job says so, or its scheduler does, with no progress after that."""
         finishes = self._positions(_FINISHED)
-        return bool(finishes) and self.steps_between(finishes[-1], self._end) <= _STRAGGLERS
+        return bool(finishes) and self.steps_between(finishes[-1], self.end) <= STRAGGLERS
 
     def recovered_from(self, line: Line) -> bool:
         """Whether the job worked on after this error. Only its end clears one with a traceback."""
         finished = bool(self._finishes) and self._finishes[-1] >= line.end
-        if self._log.frames_above(line) or reports_a_kill(line):
+        if self.log.frames_above(line) or reports_a_kill(line):
             return finished and self.went_on(line)
-        return finished or self.steps_between(line.end, self._end) >= _FAR_ON
+        return finished or self.steps_between(line.end, self.end) >= _FAR_ON
 
     def _bug_in(self, start: int, end: int) -> bool:
         positions = self._bugs[bisect_left(self._bugs, start) : bisect_left(self._bugs, end)]
-        lines = map(self._log.line_at, positions[-5:])
+        lines = map(self.log.line_at, positions[-5:])
         # Libraries also print the errors of optional imports, without a traceback.
         return any(
-            not is_code(line.message) and (self._log.frames_above(line) or "Error" not in line.text) for line in lines
+            not is_code(line.message) and (self.log.frames_above(line) or "Error" not in line.text) for line in lines
         )
 
     def follows_a_bug(self, line: Line) -> bool:
         """Whether the job had just failed for a reason of its own, after which launchers kill what is left."""
-        last_step = bisect_left(self._steps, line.start) - _STRAGGLERS - 1
-        return self._bug_in(self._steps[last_step] if last_step >= 0 else 0, line.start)
+        last_step = bisect_left(self.steps, line.start) - STRAGGLERS - 1
+        return self._bug_in(self.steps[last_step] if last_step >= 0 else 0, line.start)
 
     def _next_failure(self, line: Line) -> int | None:
-        following = bisect_left(self._failures, line.end)
-        for position in self._failures[following : following + 200]:
-            later = self._log.line_at(position)
-            if level_of(later) not in ("warning", "info") or "traceback" in later.text.lower():
-                return position
-        return None
+        return next((later.start for later in self.failures if later.start >= line.end), None)
+
+    def has_bug_after(self, line: Line) -> bool:
+        return self._bug_in(line.end, self.end)
 
     def fails_after(self, line: Line) -> bool:
         return self._next_failure(line) is not None
 
     def is_recovery(self, line: Line) -> bool:
         """Whether the program says that it copes."""
-        return bool(_RECOVERY.search(self._log.lower, line.start, line.end))
+        return bool(_RECOVERY.search(self.log.lower, line.start, line.end))
 
     def survived_warning(self, line: Line, *, needs_failure: bool, is_vague: bool) -> bool:
         failure = self._next_failure(line)
-        near = list(islice(self._log.below(line), _LINES_APART))
-        later = [each for each in near[:_LINES_ON] if each.start < self._end]
+        near = list(islice(self.log.below(line), _LINES_APART))
+        later = [each for each in near[:_LINES_ON] if each.start < self.end]
         if failure is not None:
             # A fault of the program's own follows from a shortage only when it comes at once.
             at_once = not needs_failure and any(each.end > failure for each in later[:2])
             if (is_vague or needs_failure) and len(near) == _LINES_APART and near[-1].end < failure:
                 return True
-            is_own_fault = self._bug_in(failure - _NAME_LENGTH, failure + _TRACEBACK_LENGTH)
+            is_own_fault = self._bug_in(failure, failure + _TRACEBACK_LENGTH)
             return self.steps_between(line.end, failure) > 0 or (is_own_fault and not at_once)
         if len(later) == _LINES_ON and all(level_of(each) in (None, "info") for each in later[1:]):
             return True
-        coped = self.is_recovery(line) or self.is_recovery(self._log.line_at(line.end + 1))
+        coped = self.is_recovery(line) or self.is_recovery(self.log.line_at(line.end + 1))
         finished = bool(self._finishes) and self._finishes[-1] >= line.end
-        return needs_failure or coped or finished or self.steps_between(line.end, len(self._log.lower)) > 0
+        return needs_failure or coped or finished or self.steps_between(line.end, len(self.log.lower)) > 0
 
     def survived_error(self, line: Line, *, raised: bool, in_passing: bool) -> bool:
         """Progress alone does not clear an exception: people paste stderr above stdout, and threads die alone."""
-        first, end = bisect_left(self._steps, line.end), len(self._log.lower)
-        steps = len(self._steps) - first
-        coped = any(map(self.is_recovery, islice(self._log.below(line), 2)))
-        finished = bool(self._finishes) and self._finishes[-1] > (self._steps[first] if steps else line.end)
+        first, end = bisect_left(self.steps, line.end), len(self.log.lower)
+        steps = len(self.steps) - first
+        coped = any(map(self.is_recovery, islice(self.log.below(line), 2)))
+        finished = bool(self._finishes) and self._finishes[-1] > (self.steps[first] if steps else line.end)
         failure = self._next_failure(line)
         coped = coped and (failure is None or self.steps_between(line.end, failure) > 0)
         if not steps:
             return coped and finished
-        if steps <= _STRAGGLERS:
+        if steps <= STRAGGLERS:
             return coped or (finished and failure is None)
         far_on = in_passing or (not raised and steps >= _FAR_ON)
-        return finished or coped or far_on or self._bug_in(self._steps[first], end)
+        return finished or coped or far_on or self._bug_in(self.steps[first], end)
