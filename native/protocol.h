@@ -16,6 +16,8 @@
 #define LINK_TEXT_BYTES 80
 #define GAUGE_FIELDS 8
 #define EXPECTED_SLOTS 16
+#define SPARED_SLOTS 8
+#define RAISED_SLOTS 32
 #define PRUNED_SLOTS 1024
 #define SHARE_SLOTS 256
 #define CLAIM_SLOTS 2048
@@ -32,6 +34,12 @@ struct segment {
 struct expected_file {
     int64_t digest; /* of its path, without the digits */
     int64_t bytes;
+};
+
+/* A soft limit on open files that the library has raised past what select() can watch; see core/rlimits.h. */
+struct raised_limit {
+    int64_t raised; /* 0: free */
+    int64_t original;
 };
 
 /* A line of the file that shows the memory in use, and how many bytes of room each of its units is worth. */
@@ -122,7 +130,10 @@ struct page {
     char socket_name[64];
     struct segment segment_slots[SEGMENT_SLOTS];
     struct overflow overflow;
-    int64_t spare_bytes; /* what a save that cannot fit leaves free */
+    int64_t started_ms;
+    int64_t holds_all;                     /* the user has chosen `wait_ms`, so it applies to every call */
+    uint64_t spared_devices[SPARED_SLOTS]; /* where an unseen program has files open; the first 0 ends the list */
+    struct raised_limit raised_limits[RAISED_SLOTS];
     struct expected_file expected_files[EXPECTED_SLOTS];
     int64_t pruned_count;
     uint64_t pruned[PRUNED_SLOTS]; /* the latest paths that --keep deleted: the length, and the hash in the low half */
@@ -193,6 +204,8 @@ enum request_flag {
     REQUEST_INTERRUPTED = 32, /* FAILED: this process got INT or TERM */
     REQUEST_KEEPS_GIL = 64,   /* HOLD: notices have to come by ANSWER_SHOW */
     REQUEST_SEGMENT = 128,    /* LIFT: known to be made by shm_open or sem_open */
+    REQUEST_APPENDS = 256,    /* HOLD: the file is open for appending */
+    REQUEST_EARLY = 512,      /* HOLD: the call has not failed yet */
     REQUEST_NO_LINKS = 1024,  /* links into the supervisor's /proc lead nowhere from here */
     REQUEST_OTHER_PATHS = 2048, /* `path` may mean another file to the supervisor */
 };
@@ -212,7 +225,8 @@ struct request {
     char path[PATH_MAX];
 };
 
-/* The first byte of an answer. */
+/* The first byte of an answer. For a call that may wait only briefly, WAIT and TRYING are followed by two numbers in
+ * digits: until when, and how many bytes of its path name a cache. */
 enum answer {
     ANSWER_RETRY = 'R',
     ANSWER_FAIL = 'F',
@@ -230,7 +244,7 @@ enum answer {
 
 /* A change to any of these needs a new PROTOCOL_VERSION, and the same change in Python. */
 _Static_assert(sizeof(struct segment) == 128, "struct segment has changed");
-_Static_assert(sizeof(struct page) == 2528048, "struct page has changed");
+_Static_assert(sizeof(struct page) == 2528632, "struct page has changed");
 _Static_assert(sizeof(struct event) == 48, "struct event has changed");
 _Static_assert(sizeof(struct request) == 4184, "struct request has changed");
 

@@ -16,6 +16,7 @@ STRUCTS = {
     "segment": shared_state.Segment,
     "gauge_field": shared_state.GaugeField,
     "expected_file": shared_state.ExpectedFile,
+    "raised_limit": shared_state.RaisedLimit,
     "claim": shared_state.Claim,
     "overflow_share": shared_state.OverflowShare,
     "overflow": shared_state.OverflowState,

@@ -6,6 +6,7 @@
 #include "core/descriptors.h"
 #include "core/interrupts.h"
 #include "core/move.h"
+#include "core/refusals.h"
 #include "core/relay.h"
 #include "core/rlimits.h"
 
@@ -15,6 +16,7 @@
 #define REPORTS_PER_SECOND 20
 /* How long the remedies may look for room without finding any. Asking the run's other nodes can take half of this. */
 #define TRYING_MS 30000
+#define BRIEF_SHARE 10 /* as in supervisor/holds/brief.py */
 
 /* Mapped for the occasion: a hold may begin on a signal stack of a few kilobytes. */
 struct conversation {
@@ -26,6 +28,8 @@ struct conversation {
     int switches_before;
     int64_t asked_ms;
     int64_t trying_until_ms; /* 0 once the remedies have found nothing for this call */
+    int64_t brief_until_ms;  /* 0 for a call that gets the whole wait */
+    size_t cache_path_bytes; /* how much of the path names a cache that the file is in */
     bool is_answered;
     bool has_frozen;
     char answer[2 * PATH_MAX + 8];
@@ -77,12 +81,16 @@ static struct conversation *describe(const struct hold *hold)
     }
     struct request *request = &talk->request;
     request->flags = hold->is_mapped ? REQUEST_MAPPED : 0;
+    if (hold->fd >= 0 && sys_fcntl(hold->fd, F_GETFL, 0) & O_APPEND) {
+        request->flags |= REQUEST_APPENDS;
+    }
     request->fd = hold->is_mapped ? -1 : hold->fd;
     request->need_bytes = hold->need_bytes;
     request->size_bytes = talk->facts.size;
     request->size_limit = -1;
     request->device = talk->facts.device;
     request->inode = talk->facts.inode;
+    request->flags |= hold->is_early ? REQUEST_EARLY : 0;
     append_text(request->call, hold->call);
     talk->channel = -1;
     return talk;
@@ -171,6 +179,12 @@ static bool may_hold(struct page *page, struct hold *hold, struct conversation *
     return page && talk->kind != KIND_SHM && (!hit_cap || can_move);
 }
 
+/* A brief wait still lasts until the supervisor has tried what it can, such as giving its own reserve back. */
+static bool is_brief_wait_over(const struct conversation *talk, int64_t now)
+{
+    return talk->brief_until_ms && now >= talk->brief_until_ms && now >= talk->trying_until_ms;
+}
+
 /* Whether the call may go on waiting for someone to make room. The deadline is enforced here, in the job, so that a
  * stuck supervisor strands nothing. */
 static bool is_patient(struct page *page, const struct hold *hold, int64_t now)
@@ -188,7 +202,13 @@ static bool is_patient(struct page *page, const struct hold *hold, int64_t now)
         STORE(page->given_up, 1);
         return false;
     }
-    return true;
+    if (!is_brief_wait_over(hold->conversation, now)) {
+        return true;
+    }
+    if (!hold->conversation->is_answered) {
+        STORE(page->given_up, 1); /* the supervisor is stuck, and later calls need not find that out again */
+    }
+    return false;
 }
 
 /* Past its deadline, a call stays for the remedies' first answer to it, and for as long as they really make room. */
@@ -213,6 +233,13 @@ static bool awaits_remedy(struct page *page, struct conversation *talk, int64_t 
     return !talk->is_answered && !LOAD(page->silent);
 }
 
+/* Only the supervisor knows what a call is worth. Until it answers, the call is taken for one that waits briefly. */
+static int64_t end_of_unanswered_wait(struct page *page, int64_t now)
+{
+    int64_t share_ms = (now - LOAD(page->started_ms)) / BRIEF_SHARE;
+    return LOAD(page->holds_all) ? 0 : now + (share_ms > TRYING_MS ? share_ms : TRYING_MS);
+}
+
 static bool ask_to_hold(struct page *page, struct hold *hold, struct conversation *talk)
 {
     int64_t now = now_ms();
@@ -223,6 +250,7 @@ static bool ask_to_hold(struct page *page, struct hold *hold, struct conversatio
     /* Cancelled in the middle, the thread would leave the supervisor thinking that it still waits. */
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &talk->cancel_state);
     talk->asked_ms = now;
+    talk->brief_until_ms = end_of_unanswered_wait(page, now);
     talk->request.flags |= must_relay() ? REQUEST_KEEPS_GIL : 0;
     talk->channel = channel_open();
     return talk->channel >= 0 && channel_send(talk->channel, &talk->request, REQUEST_HOLD);
@@ -259,6 +287,51 @@ static int retry_ms(struct page *page)
     return (int)(spread_ms < SLOWEST_RETRY_MS ? spread_ms : SLOWEST_RETRY_MS);
 }
 
+static int64_t take_number(const char **text)
+{
+    int64_t number = 0;
+    for (; **text >= '0' && **text <= '9'; ++*text) {
+        number = number * 10 + (**text - '0');
+    }
+    *text += **text == ' ';
+    return number;
+}
+
+static void follow_answer(struct page *page, const struct hold *hold, struct conversation *talk, size_t length)
+{
+    char answer = talk->answer[0];
+    if (answer == ANSWER_SHOW) {
+        relay(talk->answer + 1, length - 1);
+        return;
+    }
+    if (!talk->is_answered) {
+        talk->is_answered = true;
+        STORE(page->answered_ms, now_ms());
+    }
+    if (answer == ANSWER_TRYING || answer == ANSWER_WAIT) {
+        talk->trying_until_ms = answer == ANSWER_TRYING ? now_ms() + TRYING_MS : 0;
+        const char *numbers = talk->answer + 1;
+        talk->brief_until_ms = take_number(&numbers);
+        talk->cache_path_bytes = (size_t)take_number(&numbers);
+    }
+    bool is_about_move = answer == ANSWER_FREEZE || answer == ANSWER_THAW || answer == ANSWER_SWITCH;
+    if (is_about_move && !has_moved(hold, talk)) {
+        take_part_in_move(hold, talk, length);
+    }
+}
+
+static bool may_try_now(struct page *page, const struct conversation *talk, bool was_told)
+{
+    if (talk->has_frozen || talk->request.error == EFBIG) {
+        return false; /* only a move can help it */
+    }
+    int64_t now = now_ms();
+    if (now < LOAD(page->paused_until_ms)) {
+        return false;
+    }
+    return was_told || now >= LOAD(page->prompt_until_ms);
+}
+
 static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
 {
     struct page *page;
@@ -268,22 +341,11 @@ static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
             break;
         }
         ssize_t length = channel_receive(talk->channel, talk->answer, sizeof talk->answer, retry_ms(page));
-        char answer = length > 0 ? talk->answer[0] : '\0';
-        if (length < 0 || answer == ANSWER_FAIL) {
+        if (length < 0 || (length > 0 && talk->answer[0] == ANSWER_FAIL)) {
             break;
         }
-        if (!talk->is_answered && length > 0 && answer != ANSWER_SHOW) {
-            talk->is_answered = true;
-            STORE(page->answered_ms, now_ms());
-        }
-        if (answer == ANSWER_TRYING || answer == ANSWER_WAIT) {
-            talk->trying_until_ms = answer == ANSWER_TRYING ? now_ms() + TRYING_MS : 0;
-        }
-        if ((answer == ANSWER_FREEZE || answer == ANSWER_THAW || answer == ANSWER_SWITCH) && !has_moved(hold, talk)) {
-            take_part_in_move(hold, talk, (size_t)length);
-        }
-        if (answer == ANSWER_SHOW) {
-            relay(talk->answer + 1, (size_t)length - 1);
+        if (length > 0) {
+            follow_answer(page, hold, talk, (size_t)length);
         }
         if (has_moved(hold, talk)) {
             if (LOAD(switch_count) == talk->switches_before) {
@@ -292,9 +354,7 @@ static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
             hold_end(hold);
             return true;
         }
-        now = now_ms();
-        bool is_its_turn = now >= LOAD(page->paused_until_ms) && (length > 0 || now >= LOAD(page->prompt_until_ms));
-        if (!talk->has_frozen && talk->request.error != EFBIG && is_its_turn) {
+        if (may_try_now(page, talk, length > 0)) {
             return true;
         }
     }
@@ -322,33 +382,71 @@ bool has_waited_in_vain(struct page *page, const struct facts *file)
     return page && LOAD(waited_inode) == file->inode && file->inode && (LOAD(page->given_up) || !LOAD(page->wait_ms));
 }
 
+/* Whether the call is to be tried again, because room may have come. */
+static bool wait_for_room(struct hold *hold, struct conversation *talk)
+{
+    if (has_got_room_back(hold, talk)) {
+        return true;
+    }
+    struct page *page = acting_page();
+    if (!may_hold(page, hold, talk)) {
+        return false;
+    }
+    if (!talk->asked_ms && !ask_to_hold(page, hold, talk)) {
+        return false;
+    }
+    return wait_for_next_try(hold, talk);
+}
+
+/* An early hold that ends is no failure yet: its call is still to be made, and its time counts when that fails. */
+static void stop_waiting(struct hold *hold, struct conversation *talk)
+{
+    bool was_brief = is_brief_wait_over(talk, now_ms());
+    if (hold->is_early) {
+        STORE(waited_since_ms, hold->began_ms);
+        STORE(waited_inode, talk->facts.inode);
+    } else {
+        if (has_waited_in_vain(guard_page(), &talk->facts)) {
+            hold->began_ms = LOAD(waited_since_ms);
+        }
+        talk->request.held_ms = hold->began_ms ? now_ms() - hold->began_ms : 0;
+        report_failure(talk);
+    }
+    if (was_brief) {
+        note_refusal(&talk->request, talk->cache_path_bytes);
+    }
+}
+
+static bool hold_for_room(struct hold *hold, int error)
+{
+    if (!hold->conversation) {
+        hold->conversation = describe(hold);
+    }
+    struct conversation *talk = hold->conversation;
+    if (!talk) {
+        return false;
+    }
+    talk->request.error = error;
+    bool may_be_late = is_remote(talk->kind) && hold->fd >= 0 && !hold->is_own_error; /* and must then be reported */
+    bool is_repeat = !talk->asked_ms && !may_be_late && was_just_refused(&talk->request);
+    if (!is_repeat) {
+        if (wait_for_room(hold, talk)) {
+            return true;
+        }
+        stop_waiting(hold, talk);
+    }
+    hang_up(talk);
+    hold->conversation = NULL;
+    return false;
+}
+
 bool hold_again(struct hold *hold, int error)
 {
-    bool again = error == EMFILE && raise_file_limit(&hold->idle_tries);
-    if (is_room_error(error)) {
-        bool holding = hold->conversation != NULL;
-        struct conversation *talk = holding ? hold->conversation : describe(hold);
-        hold->conversation = talk;
-        if (talk) {
-            struct page *page = acting_page();
-            talk->request.error = error;
-            again = has_got_room_back(hold, talk) ||
-                    (may_hold(page, hold, talk) && (holding || ask_to_hold(page, hold, talk)) &&
-                     wait_for_next_try(hold, talk));
-        }
-        if (talk && !again) {
-            if (hold->is_early) {
-                STORE(waited_since_ms, hold->began_ms);
-                STORE(waited_inode, talk->facts.inode);
-            } else {
-                hold->began_ms =
-                    has_waited_in_vain(guard_page(), &talk->facts) ? LOAD(waited_since_ms) : hold->began_ms;
-                talk->request.held_ms = hold->began_ms ? now_ms() - hold->began_ms : 0;
-                report_failure(talk);
-            }
-            hang_up(talk);
-            hold->conversation = NULL;
-        }
+    bool again = false;
+    if (error == EMFILE) {
+        again = raise_file_limit(&hold->idle_tries);
+    } else if (is_room_error(error)) {
+        again = hold_for_room(hold, error);
     }
     errno = error;
     return again;

@@ -1,5 +1,7 @@
 #include "core/rlimits.h"
 
+#include <sys/select.h>
+
 #include "core/events.h"
 
 #define LEAST_STEP 64
@@ -7,15 +9,73 @@
 /* Another thread may have raised the limit or closed some files since the call failed. */
 #define MOST_IDLE_TRIES 3
 
+extern int Py_IsInitialized(void) __attribute__((weak, visibility("default")));
+
+/* Past FD_SETSIZE, a program that uses select() without checking its range writes beyond its fd_set. Python checks.
+ * There, a raised limit is odd or one short of the hard limit, so that it is never taken for one that a user chose. */
+static rlim_t highest_file_limit(rlim_t hard)
+{
+    if (hard <= FD_SETSIZE) {
+        return hard;
+    }
+    bool is_python = Py_IsInitialized && Py_IsInitialized();
+    return is_python ? hard - 1 : FD_SETSIZE;
+}
+
+static rlim_t highest_soft(__rlimit_resource_t resource, struct rlimit limit)
+{
+    return resource == RLIMIT_NOFILE ? highest_file_limit(limit.rlim_max) : limit.rlim_max;
+}
+
 static bool read_raisable(__rlimit_resource_t resource, struct rlimit *limit)
 {
-    return acting_page() && getrlimit(resource, limit) == 0 && limit->rlim_cur < limit->rlim_max;
+    return acting_page() && getrlimit(resource, limit) == 0 && limit->rlim_cur < highest_soft(resource, *limit);
 }
 
 static bool set_soft(__rlimit_resource_t resource, struct rlimit limit, rlim_t soft)
 {
-    limit.rlim_cur = soft < limit.rlim_max ? soft : limit.rlim_max;
+    limit.rlim_cur = soft;
     return syscall(SYS_prlimit64, 0, resource, &limit, NULL) == 0;
+}
+
+/* What a limit on open files was raised from; itself if it was not. */
+static rlim_t original_of(struct page *page, rlim_t soft)
+{
+    for (int i = 0; i < RAISED_SLOTS; i++) {
+        int64_t original = LOAD(page->raised_limits[i].original);
+        if (original && (rlim_t)LOAD(page->raised_limits[i].raised) == soft) {
+            return (rlim_t)original;
+        }
+    }
+    return soft;
+}
+
+static void note_raised(struct page *page, rlim_t before, rlim_t raised)
+{
+    rlim_t original = original_of(page, before);
+    for (int i = 0; i < RAISED_SLOTS; i++) {
+        struct raised_limit *slot = &page->raised_limits[i];
+        if (SWAP_IF(slot->raised, 0, (int64_t)raised)) {
+            STORE(slot->original, (int64_t)(original > FD_SETSIZE ? original : FD_SETSIZE));
+        }
+        if ((rlim_t)LOAD(slot->raised) == raised) {
+            return;
+        }
+    }
+}
+
+/* Returns the new soft limit, which may be less than was wanted; 0 if it could not be set. */
+static rlim_t raise_soft(__rlimit_resource_t resource, struct rlimit limit, rlim_t wanted)
+{
+    struct page *page = guard_page();
+    bool is_past_select = resource == RLIMIT_NOFILE && wanted > FD_SETSIZE;
+    rlim_t highest = highest_soft(resource, limit);
+    rlim_t soft = is_past_select ? wanted | 1 : wanted;
+    soft = soft < highest ? soft : highest;
+    if (page && is_past_select && soft > FD_SETSIZE) {
+        note_raised(page, limit.rlim_cur, soft);
+    }
+    return set_soft(resource, limit, soft) ? soft : 0;
 }
 
 /* Through the ring, since the socket would take a descriptor. */
@@ -42,6 +102,14 @@ static bool is_near_limit(rlim_t soft, rlim_t count)
     return false;
 }
 
+static bool has_free_descriptors(rlim_t soft, int count)
+{
+    for (rlim_t fd = 0; fd < soft && count > 0; fd++) {
+        count -= !is_open(fd);
+    }
+    return count == 0;
+}
+
 /* Not straight to the hard limit, which can be a billion: some programs close every descriptor up to the soft one. */
 static rlim_t doubled(rlim_t soft)
 {
@@ -54,12 +122,25 @@ SLOW_PATH bool raise_file_limit(int *idle_tries)
     struct rlimit limit;
     /* EMFILE can also be inotify's own limit, or a FUSE server's. */
     if (read_raisable(RLIMIT_NOFILE, &limit) && is_near_limit(limit.rlim_cur, TOP_DESCRIPTORS) &&
-        set_soft(RLIMIT_NOFILE, limit, doubled(limit.rlim_cur))) {
+        raise_soft(RLIMIT_NOFILE, limit, doubled(limit.rlim_cur))) {
         announce(RLIMIT_NOFILE, limit.rlim_cur);
         *idle_tries = 0;
     }
     errno = saved;
     return acting_page() && ++*idle_tries <= MOST_IDLE_TRIES;
+}
+
+/* A program whose inherited descriptors fill the original range could open nothing, so it keeps the raised limit. */
+void drop_inherited_file_limit(struct page *page)
+{
+    struct rlimit limit;
+    if (!LOAD(page->raised_limits[0].raised) || getrlimit(RLIMIT_NOFILE, &limit) != 0) {
+        return;
+    }
+    rlim_t original = original_of(page, limit.rlim_cur);
+    if (original < limit.rlim_cur && has_free_descriptors(original, LEAST_STEP)) {
+        set_soft(RLIMIT_NOFILE, limit, original);
+    }
 }
 
 bool can_raise_file_limit(void)
@@ -73,8 +154,7 @@ bool can_raise_file_limit(void)
 
 static struct loan lend(__rlimit_resource_t resource, struct rlimit limit, rlim_t soft)
 {
-    struct loan loan = {resource, limit.rlim_cur, soft < limit.rlim_max ? soft : limit.rlim_max};
-    return set_soft(resource, limit, soft) ? loan : (struct loan){0};
+    return (struct loan){resource, limit.rlim_cur, raise_soft(resource, limit, soft)};
 }
 
 /* A limit that someone else has changed meanwhile is left to them. */

@@ -4,7 +4,7 @@
 
 #include <sys/resource.h>
 
-#include "base/sys.h"
+#include "core/link.h"
 
 /* After EMFILE. True: try again. `idle_tries` starts at 0 for each call. */
 bool raise_file_limit(int *idle_tries);
@@ -19,7 +19,11 @@ bool raise_file_limit(int *idle_tries);
         }                                                                                                              \
     } while (0)
 
-/* A limit that is raised on the chance that a call needs it, and put back if it did not. All zero: none was. */
+/* At a program's start, however it was started: puts back a limit that was raised for a Python ancestor. A program that
+ * is Python itself raises it again when it has to. May change errno. */
+void drop_inherited_file_limit(struct page *page);
+
+/* A limit that is raised on the chance that a call needs it, and put back if it did not. `lent` is 0 if none was. */
 struct loan {
     __rlimit_resource_t resource;
     rlim_t before;

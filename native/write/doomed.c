@@ -4,6 +4,7 @@
 
 #define LOOK_EVERY_BYTES (64 << 10)
 #define LARGE_WRITE_BYTES (1 << 20) /* a smaller one may be a log's, which is what the room is spared for */
+#define SPARE_BYTES (16 << 20)
 #define LARGEST_SPARE_SHARE 16
 #define EXT4_MAGIC 0xEF53
 #define XFS_MAGIC 0x58465342
@@ -46,6 +47,16 @@ static int64_t expected_bytes(struct page *page, int fd, const struct facts *fil
     return expected;
 }
 
+static bool is_spared(struct page *page, uint64_t device)
+{
+    for (int i = 0; i < SPARED_SLOTS; i++) {
+        if (LOAD(page->spared_devices[i]) == device) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* What the file still needs, if that is more than is free and this call would eat into the spare room; else 0. */
 static int64_t doomed_bytes(struct page *page, const struct transfer *transfer, struct facts *file)
 {
@@ -53,11 +64,12 @@ static int64_t doomed_bytes(struct page *page, const struct transfer *transfer, 
     if (fstatfs(transfer->fd, &status) != 0 || !stores_as_given(&status) || !status.f_blocks) {
         return 0;
     }
-    int64_t total = (int64_t)status.f_blocks * status.f_bsize, spare = LOAD(page->spare_bytes);
+    int64_t total = (int64_t)status.f_blocks * status.f_bsize;
     int64_t left = (int64_t)(geteuid() ? status.f_bavail : status.f_bfree) * status.f_bsize;
     int64_t bytes = transfer->bytes < (size_t)total ? (int64_t)transfer->bytes : total;
-    spare = spare < total / LARGEST_SPARE_SHARE ? spare : total / LARGEST_SPARE_SHARE;
-    if (left - bytes >= spare || !facts_of_fd(transfer->fd, file) || !S_ISREG(file->mode)) {
+    int64_t spare = SPARE_BYTES < total / LARGEST_SPARE_SHARE ? SPARE_BYTES : total / LARGEST_SPARE_SHARE;
+    if (left - bytes >= spare || !facts_of_fd(transfer->fd, file) || !S_ISREG(file->mode) ||
+        !is_spared(page, file->device)) {
         return 0;
     }
     int64_t need = expected_bytes(page, transfer->fd, file) - file->allocated;

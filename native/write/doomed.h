@@ -1,6 +1,6 @@
-/* A save that cannot fit waits before it has taken the disk's last megabytes, so that programs whose writes we cannot
- * hold, and the user's shell, can still write. It cannot fit if the rest of the file, going by the same file of the
- * saves before, or the one call, is more than is free. */
+/* A save that cannot fit waits before it has taken the disk's last megabytes, but only while a program whose writes we
+ * cannot hold has files open on that disk. It cannot fit if the rest of the file, going by the same file of the saves
+ * before, or the one call, is more than is free. */
 #ifndef ELBOWROOM_DOOMED_H
 #define ELBOWROOM_DOOMED_H
 
@@ -10,7 +10,7 @@
 static inline bool must_spare_room(void)
 {
     struct page *page = guard_page();
-    return page && LOAD(page->spare_bytes);
+    return page && LOAD(page->spared_devices[0]);
 }
 
 /* Never fails the call: when the wait is over, it is made, and meets the real error if there is one. */

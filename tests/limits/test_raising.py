@@ -55,6 +55,44 @@ def test_the_limit_rises_in_steps_and_the_verdict_knows_where_it_ended(elbowroom
     assert not any("ulimit -H" in fix for fix in verdict["fixes"])
 
 
+PERL_OPENS = [
+    "perl",
+    "-e",
+    'my @all; while (open(my $file, "<", "/dev/null")) { push @all, $file } print fileno $all[-1]',
+]
+
+
+@pytest.mark.parametrize("soft", [100, 1024])
+def test_other_programs_get_no_descriptor_that_select_cannot_watch(elbowroom, soft):
+    assert elbowroom("run", "--", *PERL_OPENS, prefix=["prlimit", f"--nofile={soft}:4096"]).stdout == "1023"
+
+
+@pytest.mark.parametrize("count", [1500, 3000])
+def test_pythons_raised_limit_is_not_inherited_but_a_chosen_one_is(elbowroom, count):
+    source = f"""
+        import os, subprocess
+        kept = [open("/dev/null") for _ in range({count})]
+        os.system("ulimit -n")
+        subprocess.run("ulimit -n", shell=True)
+        os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", "ulimit -n"], os.environ), 0)
+        for chosen in (2048, 4096):
+            os.system(f"ulimit -Sn {{chosen}}; sh -c 'ulimit -n'")
+    """
+    assert under(elbowroom, "--nofile=1024:4096", source).stdout.split() == ["1024"] * 3 + ["2048", "4096"]
+
+
+def test_a_child_that_inherits_the_descriptors_can_still_open_files(elbowroom):
+    source = """
+        import os
+        for _ in range(1500):
+            os.set_inheritable(os.open("/dev/null", os.O_RDONLY), True)
+        print(os.system("cat /dev/null"))
+        [open("/dev/null") for _ in range(3000)]
+    """
+    assert under(elbowroom, "--nofile=1024:4096", source).stdout == "0\n"
+    assert "ulimit -n was at its hard limit, 4,096" in elbowroom.verdict()["evidence"]
+
+
 def test_threads_that_meet_the_limit_together_all_go_on(elbowroom):
     source = """
         import os

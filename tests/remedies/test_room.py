@@ -45,6 +45,34 @@ def test_keep(elbowroom, disk):
     assert run.wait().returncode == 0 and names(disk) == [f"model.{n}.pth" for n in (4, 5, 6)]
 
 
+def test_the_notice_and_room_lead_with_the_largest_closed_files(elbowroom, mounts):
+    disk = mounts.tmpfs("12m")
+    source = """
+        import os
+        def write(path, size):
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(bytes(size))
+        write("stage1.bin", 1 << 21), write("stage2.bin", 1 << 20), open("stage1.bin").close()
+        for word in "abcdefghijklmnopqrstuvwx":
+            write(f"work/{word}/part", 1 << 16)
+        for number in range(5):
+            write(f"shards/{number}.npy", 1 << 18)
+        open("shards/3.npy").close()
+        write("merged", 9 << 20)
+    """
+    run = elbowroom.start("run", "--", *python(source), cwd=disk).expect("goes on by itself")
+    rows = [
+        r"the largest files that this run has closed on .*:",
+        r"2.1 MB  stage1.bin, last read \S+ ago",
+        r"1.6 MB  24 files in work/, never read",
+        r"1.3 MB  shards/\*.npy, 5 files, 1 of them last read \S+ ago",
+        r"1.0 MB  stage2.bin, never read",
+    ]
+    for lines in (run.stderr.replace("elbowroom:", "").splitlines()[1:], elbowroom("room").stdout.splitlines()):
+        assert all(re.fullmatch(row, line.strip()) for row, line in zip(rows, lines[:5], strict=True)), lines
+
+
 def test_give_up(elbowroom, disk):
     run = held(elbowroom, disk)
     assert "gave up on 1 held call" in elbowroom("room", "--give-up").stdout

@@ -44,7 +44,7 @@ def test_a_handler_needs_little_more_stack_than_it_does_unguarded(elbowroom, mou
     subprocess.run(["cc", "-w", "-Wl,-z,now", "-xc", "-", "-o", program], input=ON_A_SMALL_STACK.encode(), check=True)
     bare = int(elbowroom.spawn([program], cwd=disk).wait().stdout)
     filler = fill(disk)
-    assert int(rescue(elbowroom.start("run", "--", program, cwd=disk), filler).stdout) - bare < 2048
+    assert int(rescue(elbowroom.start("run", "--wait", "10m", "--", program, cwd=disk), filler).stdout) - bare < 2048
 
 
 def test_a_held_write_does_not_land_in_the_next_file_with_its_descriptor(elbowroom, mounts, tmp_path):
@@ -59,7 +59,9 @@ def test_a_held_write_does_not_land_in_the_next_file_with_its_descriptor(elbowro
         os.dup2(os.open("model", os.O_WRONLY | os.O_CREAT), fd)
         thread.join()
     """
-    job = elbowroom.start("run", "--", *python(source, disk / "log"), stdin=subprocess.PIPE).expect(HELD)
+    job = elbowroom.start("run", "--wait", "10m", "--", *python(source, disk / "log"), stdin=subprocess.PIPE).expect(
+        HELD
+    )
     job.process.stdin.close()
     assert "No space left" in job.wait().stderr and (tmp_path / "model").read_bytes() == b""
 
@@ -108,7 +110,7 @@ def test_starting_a_program_does_not_end_the_holds_of_its_parents_output(elbowro
         os.write(1, b"one")
         os.write(1, b"two")
     """
-    rescue(elbowroom.start("run", "--", *python(source, mounts.fuse(backing) / "log")), filler)
+    rescue(elbowroom.start("run", "--wait", "10m", "--", *python(source, mounts.fuse(backing) / "log")), filler)
     assert (backing / "log").read_bytes() == b"onetwo"
 
 
@@ -150,7 +152,7 @@ def test_a_program_built_with_the_address_sanitizer_starts_and_is_held(elbowroom
     subprocess.run(["cc", "-fsanitize=address", "-xc", "-", "-o", tmp_path / "program"], input=source, check=True)
     disk = mounts.tmpfs("1m")
     filler = fill(disk)
-    rescue(elbowroom.start("run", "--", tmp_path / "program", cwd=disk), filler)
+    rescue(elbowroom.start("run", "--wait", "10m", "--", tmp_path / "program", cwd=disk), filler)
     assert (disk / "out").read_text() == "x"
 
 
@@ -167,4 +169,9 @@ def test_pythons_search_for_a_temporary_folder_is_held_only_when_all_are_full(el
         assert os.system("mount --bind . /var/tmp && mount --bind /var/tmp /tmp") == 0
         tempfile.gettempdir()
     """
-    rescue(elbowroom.start("run", "--", "unshare", "--mount", *python(source), cwd=disk, env={"TMPDIR": disk}), filler)
+    rescue(
+        elbowroom.start(
+            "run", "--wait", "10m", "--", "unshare", "--mount", *python(source), cwd=disk, env={"TMPDIR": disk}
+        ),
+        filler,
+    )

@@ -94,7 +94,7 @@ def test_many_held_processes_and_threads_make_one_notice(elbowroom, disk):
             while True: os.wait()
         except ChildProcessError: pass
     """
-    job = elbowroom.start("run", "--", *python(source, disk))
+    job = elbowroom.start("run", "--wait", "10m", "--", *python(source, disk))
     wait_until(lambda: len(list(disk.iterdir())) == 13)
     assert rescue(job, filler).stderr.count(HELD) == 1
     assert all(path.read_bytes() == bytes([int(path.name[-1])]) * 100_000 for path in disk.iterdir())

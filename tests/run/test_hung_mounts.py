@@ -23,7 +23,9 @@ def test_a_hold_elsewhere_is_announced_and_resumes(elbowroom, mounts, tmp_path, 
         time.sleep(1.5)  # until the next sample has met the mount
         save(sys.argv[2] + "/result", 3)
     """
-    run = elbowroom.start("run", *job(source, remote if what == "checkpoints" else tmp_path, disk)).expect("saved")
+    run = elbowroom.start(
+        "run", "--wait", "10m", *job(source, remote if what == "checkpoints" else tmp_path, disk)
+    ).expect("saved")
     wait_until(lambda: elbowroom.journal().last("disk"))
     mounts.servers[0].send_signal(signal.SIGSTOP)
     try:

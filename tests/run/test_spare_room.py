@@ -31,8 +31,11 @@ def free_bytes(disk):
     return status.f_bavail * status.f_frsize
 
 
-def start_third_save(elbowroom, disk, last_bytes, piece=8192, way="plain", flags=()):
-    job = elbowroom.start("run", *flags, "--", *python(SAVES, disk, piece, way, 12 * MIB, 12 * MIB, last_bytes))
+def start_third_save(elbowroom, disk, last_bytes, piece=8192, way="plain", flags=(), history=None):
+    """Beside a program that the library is not in, which has the file `history` open."""
+    beside = ["sh", "-c", 'env -i sleep 99 >> "$0" 2>&1 & echo $! > unseen; exec "$@"', history or disk / "history"]
+    saves = python(SAVES, disk, piece, way, 12 * MIB, 12 * MIB, last_bytes)
+    job = elbowroom.start("run", *flags, "--", *beside, *saves).expect("cannot see what")
     (elbowroom.folder / "go0").touch()
     (elbowroom.folder / "go1").touch()
     wait_until(lambda: (disk / "checkpoint_1.pt").exists() and elbowroom.journal().last("save", number=2))
@@ -54,6 +57,17 @@ def test_ctrl_c_is_given_as_the_reason_why_such_a_wait_ended(elbowroom, mounts):
     job = start_third_save(elbowroom, mounts.tmpfs("32m"), 12 * MIB).expect("full for a file of this size")
     os.killpg(job.pid, signal.SIGINT)
     assert "KeyboardInterrupt" in job.wait().stderr and "no room came" not in job.stderr, job
+
+
+def test_a_smaller_save_is_not_held_for_a_program_that_writes_elsewhere(elbowroom, mounts, tmp_path):
+    job = start_third_save(elbowroom, mounts.tmpfs("32m"), 7 * MIB, history=tmp_path / "history").wait()
+    assert job.returncode == 0 and not elbowroom.journal().all("hold"), job
+
+
+def test_such_a_wait_ends_with_the_program_that_it_was_for(elbowroom, mounts):
+    job = start_third_save(elbowroom, mounts.tmpfs("32m"), 7 * MIB).expect("before the disk is quite full")
+    os.kill(int((elbowroom.folder / "unseen").read_text()), signal.SIGTERM)
+    assert job.wait().returncode == 0 and "resumed" in job.stderr, job
 
 
 def test_a_save_that_just_fits_is_not_held(elbowroom, mounts):
@@ -86,7 +100,7 @@ def test_the_files_of_a_static_program_are_named_if_the_disk_was_full(elbowroom,
         open("stop", "w").close()
         logger.wait()
     """
-    job = elbowroom.start("run", "--", *python(source, LOGGER, disk)).expect("cannot see what")
+    job = elbowroom.start("run", "--wait", "10m", "--", *python(source, LOGGER, disk)).expect("cannot see what")
     filler = fill(disk, leave=0 if is_filled else MIB)
     (elbowroom.folder / "go").touch()
     if is_filled:

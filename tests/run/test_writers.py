@@ -25,7 +25,7 @@ LIBRARIES = [
 def test_held_on_tmpfs(elbowroom, mounts, way):
     disk = mounts.tmpfs("16m")
     filler = fill(disk, leave=1 << 20)
-    job = rescue(elbowroom.start("run", "--", *writer(way, disk)), filler)
+    job = rescue(elbowroom.start("run", "--wait", "10m", "--", *writer(way, disk)), filler)
     assert job.stdout == DIGEST
     assert "resumed after" in job.stderr
 
@@ -35,7 +35,7 @@ def test_held_on_tmpfs(elbowroom, mounts, way):
 def test_held_on_a_block_device(elbowroom, mounts, filesystem, way):
     disk = mounts.ext4("32m") if filesystem == "ext4" else mounts.xfs()
     filler = fill(disk, leave=1 << 20)
-    assert rescue(elbowroom.start("run", "--", *writer(way, disk)), filler).stdout == DIGEST
+    assert rescue(elbowroom.start("run", "--wait", "10m", "--", *writer(way, disk)), filler).stdout == DIGEST
     assert (disk / "out").read_bytes() == DATA
 
 
@@ -63,7 +63,9 @@ def test_held_when_inodes_run_out(elbowroom, mounts, filesystem, statement):
     with pytest.raises(OSError, match="No space"):
         for number in range(1000):
             (disk / f"filler{number}").touch()
-    job = elbowroom.start("run", "--", *python(f"import ctypes, os; libc = ctypes.CDLL(None); {statement}"), cwd=disk)
+    job = elbowroom.start(
+        "run", "--wait", "10m", "--", *python(f"import ctypes, os; libc = ctypes.CDLL(None); {statement}"), cwd=disk
+    )
     assert "no inodes left" in rescue(job, disk / "filler0").stderr
     assert len(list(disk.glob("new*"))) == 1
 
@@ -107,7 +109,7 @@ def test_errno_is_left_alone_by_a_call_that_was_held(elbowroom, mounts):
         ctypes.set_errno(42)
         print(libc.write(fd, b"abc", 3), ctypes.get_errno())
     """
-    assert rescue(elbowroom.start("run", "--", *python(source, disk / "f")), filler).stdout == "3 42\n"
+    assert rescue(elbowroom.start("run", "--wait", "10m", "--", *python(source, disk / "f")), filler).stdout == "3 42\n"
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +132,7 @@ def test_under_the_sanitizers(elbowroom, mounts, sanitized, tmp_path, way, place
     moves = place == "shm" or (place == "spill" and way != "mapped")
     folder = mounts.fuse(disk) if place == "fuse" and way not in ("mapped", "fallocate") else disk
     options = ["--spill", mounts.tmpfs("16m")] if place == "spill" else []
-    job = elbowroom.start("run", *options, "--", *sanitized, *writer(way, folder))
+    job = elbowroom.start("run", "--wait", "10m", *options, "--", *sanitized, *writer(way, folder))
     assert (job.wait() if moves else rescue(job, filler)).stdout == DIGEST, job
     assert "Sanitizer" not in job.stderr
     assert os.path.exists(filler) == moves

@@ -1,4 +1,4 @@
-"""`elbowroom room`: allows a remedy for a job that is running or held, ends its wait, or makes room in a folder."""
+"""`elbowroom room`: shows what a job has written, allows it a remedy or ends its wait, or makes room in a folder."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from elbowroom.text import counted, printable
 if TYPE_CHECKING:
     from elbowroom.protocol.messages import GiveUpMessage, HoldsReply, RoomMessage
 
+_CHOICES = "give any of --spill DIR, --thin N, --keep N and --checkpoints GLOB, or else --give-up"
 _NAMED_NODES = 3
 _WATCH_S = 10.0  # a long copy goes on by itself
 _STEADY_S = 0.5  # a job that needs more room is held again at once
@@ -42,8 +43,11 @@ def run(args: argparse.Namespace) -> int:
         from elbowroom.cli import room_in_folder
 
         return room_in_folder.run(args)
-    if args.give_up == bool(args.spill or args.checkpoints or args.keep is not None or args.thin is not None):
-        raise UsageError("give any of --spill DIR, --thin N, --keep N and --checkpoints GLOB, or else --give-up")
+    allows = bool(args.spill or args.checkpoints or args.keep is not None or args.thin is not None)
+    if args.give_up and allows:
+        raise UsageError(_CHOICES)
+    if not (args.give_up or allows):
+        return _show(args.run)
     spill = [parse_spill(folder) for folder in args.spill]
     keep = None if args.keep is None else parse_keep(args.keep)
     thin = None if args.thin is None else parse_keep(args.thin, "--thin")
@@ -73,6 +77,31 @@ def run(args: argparse.Namespace) -> int:
     if allowed:
         print(printable(f"run {stored.id} may now {' and '.join(allowed)} when room runs out"), flush=True)
     return _watch(client) if any(reply["held"] for reply in replies) else 0
+
+
+def _show(reference: str | None) -> int:
+    if reference is None and not any(stored.is_live for stored in list_runs()):
+        raise UsageError(f"no run is live; name a folder, or for a live run {_CHOICES}")
+    stored = _live_run(reference)
+    if not _print_largest(RunClient(stored.paths)):
+        print(f"run {stored.id} has no closed files to show")
+    print(f"delete or move what the job will not read again, or {_CHOICES}")
+    return 0
+
+
+def _print_largest(client: RunClient) -> bool:
+    """Whether there was anything to print."""
+    try:
+        replies = client.ask({"type": "largest"})
+    except OSError:  # the other nodes cannot be asked, which matters only to a request that changes something
+        replies = RunClient(client.near).ask({"type": "largest"})
+    listings = [(path, reply["lines"]) for path, reply in replies.items() if reply.get("lines")]
+    for path, lines in listings[:_NAMED_NODES]:
+        node = [f"on {_nodes(client, [path])}:"] if len(replies) > 1 else []
+        print(*map(printable, node + lines), sep="\n", flush=True)
+    if unlisted := [path for path, _ in listings[_NAMED_NODES:]]:
+        print(printable(f"not shown: {_nodes(client, unlisted)}"))
+    return bool(listings)
 
 
 def _is_folder(reference: str) -> bool:
@@ -151,5 +180,6 @@ def _watch(client: RunClient) -> int:
     if state == "going":
         print("the job is no longer held")
         return 0
+    _print_largest(client)
     problems = dict.fromkeys(problem for reply in held for problem in reply.get("problems", ()))
     raise ElbowroomError("the job is still held: " + ("; ".join(problems) or "it has no file that could be moved"))

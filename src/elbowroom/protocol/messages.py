@@ -106,7 +106,7 @@ class CellFailedMessage(TypedDict):
 
 
 class LinesReply(TypedDict, total=False):
-    """To `leave` and `cell_failed`."""
+    """To `leave`, `cell_failed` and `largest`."""
 
     lines: list[str]
     lingers: bool
@@ -156,6 +156,10 @@ class HoldsReply(TypedDict, total=False):
     problems: list[str]
 
 
+class LargestMessage(_Copied):
+    type: Literal["largest"]
+
+
 class CensusMessage(_Copied):
     type: Literal["census"]
 
@@ -186,7 +190,7 @@ class Refusal(TypedDict, total=False):
     refused: str
 
 
-RunMessage = RoomMessage | GiveUpMessage | CensusMessage  # those for all the supervisors of a run
+RunMessage = RoomMessage | GiveUpMessage | CensusMessage | LargestMessage  # those for all the supervisors of a run
 Message = (
     SayMessage
     | ExceptionMessage

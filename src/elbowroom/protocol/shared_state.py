@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated
 
 from elbowroom import libc
@@ -22,7 +22,7 @@ _CELL_BYTES, _RING_CELLS = 128, 1 << 14
 _FLUSH_LOCKS, _SEGMENT_SLOTS, _LINK_TEXT_BYTES = 64, 512, 80
 _EXPECTED_SLOTS, _PRUNED_SLOTS = 16, 1024
 _GAUGE_FIELDS, _SHARE_SLOTS, _CLAIM_SLOTS = 8, 256, 2048
-_QUOTA_SLOTS = 16
+_QUOTA_SLOTS, _SPARED_SLOTS, _RAISED_SLOTS = 16, 8, 32
 _EVENT_BYTES = ctypes.sizeof(RawEvent)
 _EVENT = struct.Struct("=8xBBHH2xqQQq")  # RawEvent past its stamp, read several times as fast as by ctypes
 _ENCODING, _ERRORS = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # as os.fsdecode, without a copy
@@ -40,6 +40,12 @@ class Segment(Struct):
 class ExpectedFile(Struct):
     digest: Int64
     bytes: Int64
+
+
+@c_struct
+class RaisedLimit(Struct):
+    raised: Int64
+    original: Int64
 
 
 @c_struct
@@ -133,7 +139,10 @@ class Page(Struct):
     socket_name: Annotated[bytes, ctypes.c_char * 64]
     segment_slots: Annotated["ctypes.Array[Segment]", Segment * _SEGMENT_SLOTS]
     overflow: Annotated[OverflowState, OverflowState]
-    spare_bytes: Int64
+    started_ms: Int64
+    holds_all: Int64
+    spared_devices: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * _SPARED_SLOTS]
+    raised_limits: Annotated["ctypes.Array[RaisedLimit]", RaisedLimit * _RAISED_SLOTS]
     expected_files: Annotated["ctypes.Array[ExpectedFile]", ExpectedFile * _EXPECTED_SLOTS]
     pruned_count: Int64
     pruned: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * _PRUNED_SLOTS]
@@ -180,15 +189,18 @@ class SharedState(Page):
         self._stamps = self._ring.cast("q")
         self._stuck: tuple[int, float] | None = None
         self.version = PROTOCOL_VERSION
+        self.started_ms = round(time.monotonic() * 1000)
         self.shm_budget = UNLIMITED
         self.shm_commit_bytes = 16 << 20
 
     def set_wait(self, seconds: float) -> None:
         self.wait_ms = -1 if math.isinf(seconds) else min(round(seconds * 1000), UNLIMITED // 2)
 
-    def spare_room(self) -> None:
-        """From now on, a file that is known not to fit waits before the disk is quite full."""
-        self.spare_bytes = 16 << 20
+    def spare_room_on(self, devices: Collection[int]) -> None:
+        """On these alone, a file that is known not to fit waits before the disk is quite full."""
+        padded = sorted(devices) + [0] * _SPARED_SLOTS
+        for slot in range(_SPARED_SLOTS):
+            self.spared_devices[slot] = padded[slot]
 
     def set_link_prefix(self, prefix: str) -> None:
         self.link_prefix = prefix.encode()

@@ -120,6 +120,10 @@ class FileTable:
         """Without those that `--checkpoints` has only named."""
         return [file for file in self.all(mount) if not file.is_foreign]
 
+    def written_since(self, started: float, mount: str) -> list[WrittenFile]:
+        """Without those that were only opened for writing, as a data set in mode `r+` is."""
+        return [file for file in self.own(mount) if file.created or file.mtime_ns >= started * 1e9]
+
     def get(self, path: str) -> WrittenFile | None:
         return self._files.get(path)
 

@@ -48,6 +48,9 @@ class HeldCall:
         self.need_bytes = request.need_bytes  # what this one call still has to write; 0 for a call on a name
         self.mapped = bool(request.flags & requests.MAPPED)
         self.keeps_gil = bool(request.flags & requests.KEEPS_GIL)
+        self.is_early = bool(request.flags & requests.EARLY)
+        self.appends = bool(request.flags & requests.APPENDS)
+        self.brief_until: float | None = None  # when it gets its error, unless it has the run's whole wait
         self.mount = ""  # the mount point
         self.state = HoldState.NEW
         self.offer_at = 0.0  # when the remedies are next asked

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from elbowroom.journal.records import DiskSample
     from elbowroom.supervisor.holds.in_saves import Share
 
+_LISTED = 4
+_WHY_BRIEF = "the run keeps no output there, so it may well do without this write; --wait DURATION holds every write"
+
 
 def bytes_to_finish(run: Run, hold: HeldCall) -> int:
     """The rest of the held file, going by its earlier namesakes; at least what the call itself needs."""
@@ -37,11 +40,13 @@ def hold_notice(
     saved_bytes: Mapping[str, int],
 ) -> list[str]:
     from elbowroom.supervisor.holds.in_saves import rest_of_save_bytes, shares
+    from elbowroom.supervisor.holds.largest import largest_closed_lines
 
     out_of_inodes = usable_inodes(sample) == 0 and not hold.need_bytes
     shortage = _shortage(hold, sample, out_of_inodes)
     lines = [f"{shortage}. Holding {short_file(hold.path, run.cwd)}; {hold_wording.WAITING}."]
     if not sample.get("is_partial"):
+        lines += [f"  {line}" for line in largest_closed_lines(run, hold.mount, series, _LISTED)]
         lines.append(f"  {_written(run, shares(run.files.own(hold.mount), series, 3), sample)}")
     within = "" if math.isinf(wait_s) else f" within {format_duration(wait_s)}"
     until = "; it waits forever" if math.isinf(wait_s) else ""
@@ -52,8 +57,18 @@ def hold_notice(
         need_bytes = rest_bytes - usable_bytes(sample)
         action = f"free {format_size(need_bytes)}" if need_bytes >= 1_000_000 else "free some room"
         action = "delete some files there" if out_of_inodes else action
-        lines.append(f"  {action}{within} and it goes on by itself{until} (run {run.id}; Ctrl-C gives it its error)")
+        lines.append(f"  {action}{within} and it goes on by itself{until} (run {run.id}; Ctrl-C stops waiting)")
+    if hold.is_early:
+        lines.append("  it waits before the disk is quite full, so that programs which cannot be held can still write")
+    if hold.brief_until is not None:
+        lines.append(f"  {_WHY_BRIEF}")
     return lines
+
+
+def refusal_notice(run: Run, hold: HeldCall, *, was_announced: bool) -> list[str]:
+    """For a call whose brief wait is over, or that had none."""
+    shortage = f"{hold.mount} has no room for {short_file(hold.path, run.cwd)}"
+    return [f"{shortage}, and the job gets the error.", *([] if was_announced else [f"  {_WHY_BRIEF}"])]
 
 
 def _shortage(hold: HeldCall, sample: DiskSample, out_of_inodes: bool) -> str:

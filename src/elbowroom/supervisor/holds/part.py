@@ -20,7 +20,8 @@ from elbowroom.supervisor.core.held_call import HeldCall, HoldState
 from elbowroom.supervisor.core.part import Part
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.core.server import Client
-from elbowroom.supervisor.holds.notice import hold_notice
+from elbowroom.supervisor.holds.brief import BriefWaits
+from elbowroom.supervisor.holds.notice import hold_notice, refusal_notice
 from elbowroom.supervisor.options import default_wait_s
 from elbowroom.supervisor.tracking.disks import Disks
 from elbowroom.supervisor.tracking.file_groups import shape_of
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _OFFER_AGAIN_S, _ASK_AGAIN_S = 3.0, 0.1  # after a round that made no room, and after one that did
 _SETTLE_S = 0.25  # a call that goes on and stops again within this time is still the same hold to the user
 _LASTING_ROOM_S = 3.0
+_LISTED = 10  # rows of the largest files, when the user asks
 _SIGNAL_GRACE_S = 30.0  # what Slurm, Kubernetes and torchrun allow between TERM and KILL
 
 
@@ -43,6 +45,7 @@ class _Episode:
     """From the first call that waits on a mount until the last one has gone on."""
 
     began: float
+    recorded: bool = False
     announced: bool = False
     ended: float | None = None
     failed: bool = False
@@ -73,6 +76,8 @@ class Holds(Part):
         self._shortages: dict[str, _Shortage] = {}
         self._given_up_at: float | None = None
         self._failed_paths: dict[str, float] = {}
+        self._brief = BriefWaits(run)
+        self._told_of_refusal: set[str] = set()  # mounts
         self._saves: Saves | None = None
         self._saved_bytes: dict[str, int] = {}  # of each series' latest save
         self.set_wait(default_wait_s() if run.options.wait_s is None else run.options.wait_s)
@@ -85,24 +90,32 @@ class Holds(Part):
         self.run.loop.assert_here()
         self.wait_s = seconds
         self.run.shared.set_wait(seconds)
+        self.run.shared.holds_all = self.run.options.wait_s is not None
 
     def time_left_s(self) -> float:
         """How long a hold that begins now may last."""
         latest_end_ms = self.run.shared.latest_end_ms
         return min(self.wait_s, max(0, latest_end_ms / 1000 - time.monotonic()) if latest_end_ms else math.inf)
 
+    def _time_left_for(self, hold: HeldCall) -> float:
+        if hold.brief_until is None:
+            return self.time_left_s()
+        return min(self.time_left_s(), hold.brief_until - hold.began)
+
     def begin(self, client: Client, hold: HeldCall) -> None:
         if not self.waiting:  # once for a burst of calls, since it takes the sizes of files
             self.run.loop.catch_up(everything=False)
         hold.mount = self._disks.ran_short(hold.path, hold.device)
+        self._set_deadline(hold)
         self.waiting[client] = hold
+        self._brief.count_time(self.waiting.values())
         self.run.shared.held_calls = len(self.waiting)
         self._close_episodes(hold.began - _SETTLE_S)
-        if hold.mount not in self._episodes:
-            self._episodes[hold.mount] = _Episode(hold.began)
-            if self._may_wait():
-                self._record_hold(hold)
-        self._episodes[hold.mount].ended = None
+        episode = self._episodes.setdefault(hold.mount, _Episode(hold.began))
+        episode.ended = None
+        if not episode.recorded and self._may_wait(hold):
+            episode.recorded = True
+            self._record_hold(hold)
         if hold.path in self._abandoned_paths:
             hold.enter(HoldState.ABANDONED)
             self._leave_waiting(hold)
@@ -110,8 +123,20 @@ class Holds(Part):
             self._offer(hold)
         self.run.loop.tick_soon(self)
 
+    def _set_deadline(self, hold: HeldCall) -> None:
+        """A call that gets the whole wait gives it to the others on its mount, and the user is told anew."""
+        hold.brief_until = self._brief.deadline_for(hold)
+        if hold.brief_until is not None:
+            return
+        brief = [other for other in self.waiting.values() if other.mount == hold.mount and other.brief_until]
+        for other in brief:
+            other.brief_until = None
+            other.send(requests.TRYING if other.state == HoldState.TRYING else requests.WAIT)
+        if brief:
+            self._episodes[hold.mount] = _Episode(self._episodes[hold.mount].began)
+
     def _record_hold(self, hold: HeldCall) -> None:
-        wait_s = self.time_left_s()
+        wait_s = self._time_left_for(hold)
         self._record_short(
             {
                 "k": "hold",
@@ -133,8 +158,8 @@ class Holds(Part):
         record["unseen"] = self.run.unseen_writes
         self.run.record(record, essential=essential)
 
-    def _may_wait(self) -> bool:
-        return self.time_left_s() > 0 and not self.run.shared.given_up
+    def _may_wait(self, hold: HeldCall) -> bool:
+        return self._time_left_for(hold) > 0 and not self.run.shared.given_up
 
     def _offer(self, hold: HeldCall) -> None:
         if hold.has_left:
@@ -143,7 +168,7 @@ class Holds(Part):
             hold.enter(HoldState.RECHECKING)
         else:
             hold.enter(HoldState.TRYING)
-            hold.send(requests.TRYING)
+            hold.send(requests.TRYING + self._brief.terms(hold))
         if not any(self.run.loop.each(lambda part: part.on_hold(hold))):
             self.remedy_finished(hold, freed_room=False)
 
@@ -171,15 +196,15 @@ class Holds(Part):
         if hold.errno != errno.EFBIG and hold.need_bytes > sample["total_bytes"] > 0:
             hold.send(requests.FAIL)  # it can never fit, so waiting would only delay the error
             return
-        hold.send(requests.WAIT)
+        hold.send(requests.WAIT + self._brief.terms(hold))
         episode = self._episodes[hold.mount]
-        if self._may_wait() and not episode.announced:
+        if self._may_wait(hold) and not episode.announced:
             episode.announced = True
             self.run.loop.catch_up()
             advice = [line for lines in self.run.loop.each(lambda part: part.advice(hold)) for line in lines]
             sample = self._disks.best_sample(hold.mount, fresh_quota=hold.errno == errno.EDQUOT)
             series = self._series()
-            notice = hold_notice(self.run, hold, sample, self.time_left_s(), series, self._saved_bytes)
+            notice = hold_notice(self.run, hold, sample, self._time_left_for(hold), series, self._saved_bytes)
             self.run.say(*notice, *(f"  {line}" for line in advice))
 
     def _series(self) -> list[Series]:
@@ -192,6 +217,7 @@ class Holds(Part):
         if hold := self.waiting.pop(client, None):
             hold.enter(HoldState.ENDED)
             self.run.shared.held_calls = len(self.waiting)
+            self._brief.count_time(self.waiting.values())
             episode = self._episodes[hold.mount]
             episode.failed |= not resumed
             if not resumed and self.run.shared.given_up:  # a call that was held ahead of its error has no failure yet
@@ -212,6 +238,8 @@ class Holds(Part):
         with contextlib.suppress(OSError):
             sample = self._disks.sample(mount, fresh_quota=is_first)
         interrupted = request.flags & requests.INTERRUPTED
+        if client in self.waiting and not (interrupted or self.run.shared.given_up):
+            self._note_refusal(self.waiting[client])
         if sample and (self.run.shared.given_up or interrupted):
             if interrupted:
                 self._note_given_up(give_up_reasons.INTERRUPTED)
@@ -224,6 +252,17 @@ class Holds(Part):
             self._failed_paths[path] = now
             self._record_failure(client, request, mount, sample, essential=is_first)
         self.run.loop.tick_soon(self)
+
+    def _note_refusal(self, hold: HeldCall) -> None:
+        """Says so if the call's brief wait is over: once for each mount, and after each notice of a hold."""
+        if hold.brief_until is None:
+            return
+        self._brief.note_refused(hold)
+        episode = self._episodes[hold.mount]
+        if episode.announced or hold.mount not in self._told_of_refusal:
+            self.run.say(*refusal_notice(self.run, hold, was_announced=episode.announced))
+        self._told_of_refusal.add(hold.mount)
+        episode.announced = False
 
     def _record_failure(
         self, client: Client, request: requests.Request, mount: str, sample: DiskSample | None, *, essential: bool
@@ -290,6 +329,10 @@ class Holds(Part):
             self._saved_bytes[record["series"]] = record["bytes"]
 
     def on_message(self, message: Message, pid: int) -> Reply | None:
+        if message["type"] == "cell":
+            self._brief.restart()
+        if message["type"] == "largest":
+            return {"lines": self._largest_files()}
         if message["type"] == "give_up":
             self.give_up(str(message.get("reason", give_up_reasons.ASKED)))
             for hold in self.waiting.values():
@@ -297,6 +340,15 @@ class Holds(Part):
             self._abandoned_paths.update(hold.path for hold in self.waiting.values() if hold.fd >= 0)
             return {"held": len(self.waiting)}
         return None
+
+    def _largest_files(self) -> list[str]:
+        """On the mounts where calls wait, or else on all that the run has written to."""
+        from elbowroom.supervisor.holds.largest import largest_closed_lines
+
+        self.run.loop.catch_up()
+        mounts = {hold.mount for hold in self.waiting.values()} or {file.mount for file in self.run.files.own()}
+        series = self._series()
+        return [line for mount in sorted(mounts) for line in largest_closed_lines(self.run, mount, series, _LISTED)]
 
     def tick(self, now: float) -> float:
         for hold in list(self.waiting.values()):
@@ -317,7 +369,8 @@ class Holds(Part):
                 del self._episodes[mount]
                 held_s = round(episode.ended - episode.began, 3)
                 if episode.failed:
-                    self.run.record({"k": "hold_end", "mount": mount, "held_s": held_s})
+                    if episode.recorded:
+                        self.run.record({"k": "hold_end", "mount": mount, "held_s": held_s})
                     continue
                 self.run.record({"k": "resume", "mount": mount, "held_s": held_s})
                 if episode.announced:

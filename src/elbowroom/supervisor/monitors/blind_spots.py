@@ -82,8 +82,8 @@ class UnseenPrograms(Part):
                     say_shut_out(self.run, pid, "it has a network namespace of its own")
                 elif reason := self._why_unseen(pid, program):
                     self.run.has_unseen_programs = True
-                    self.run.say_once(UNSEEN, _notice(program, reason))
                     self.running[pid] = program
+                    self.run.say_once(UNSEEN, _notice(program, reason))
         self._looks = looks
         for pid, _ in self.running.items() - looks.keys():
             del self.running[pid]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.run import Run
 
 _LIMIT_BEHIND = {"open-files": "nofile", "processes": "nproc"}
+_CEILINGS = {"nofile": "the hard limit in Python, and 1,024 in other programs", "nproc": "the hard limit"}
 
 
 class RaisedLimits(Part):
@@ -25,8 +26,13 @@ class RaisedLimits(Part):
             self.run.say_once(
                 f"raised {event.path}",
                 f"the job reached its soft limit of {int(event.other):,} {things} (ulimit {flag}), so the limit was"
-                " raised; it can go as far as the hard limit",
+                f" raised; it can go as far as {_CEILINGS[event.path]}",
             )
+
+
+def _is_highest(soft: int | None, hard: int | None) -> bool:
+    """The library stops one short of a hard limit on open files; see native/core/rlimits.c."""
+    return soft == hard or (hard is not None and soft == hard - 1)
 
 
 def with_own_limits(verdict: Verdict, pid: int) -> Verdict:
@@ -35,7 +41,7 @@ def with_own_limits(verdict: Verdict, pid: int) -> Verdict:
 
     name = _LIMIT_BEHIND.get(verdict.cause)
     soft, hard = (read_rlimits(pid), read_rlimits(pid, hard=True)) if name else ({}, {})
-    if name is None or name not in soft or name not in hard or soft[name] != hard[name]:
+    if name is None or name not in soft or name not in hard or not _is_highest(soft[name], hard[name]):
         return verdict
     flag, _ = RAISED_ON_DEMAND[name]
     fixes = [fix for fix in verdict.fixes if "ulimit -H" not in fix]

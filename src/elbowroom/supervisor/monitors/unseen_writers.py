@@ -1,9 +1,10 @@
-"""Names, at the end, the files that a program which cannot be held had open while their disk was full."""
+"""Has room spared for programs that cannot be held, and names the files that they had open if a disk filled anyway."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from functools import partial
 from typing import TYPE_CHECKING
 
 from elbowroom.limits.mounts import usable_bytes
@@ -42,6 +43,8 @@ class UnseenWriters(Part):
         return _LOOK_S if self._open else _IDLE_S
 
     def on_record(self, record: Record) -> None:
+        if record["k"] == "save":  # from which the next one's size is known
+            self._find_open_files()
         if (record["k"] == "hold" or record["k"] == "failure") and record["room"]:
             self._note(record["room"])  # by the last look, as the full disk may have ended a program already
             self._find_open_files()
@@ -55,8 +58,17 @@ class UnseenWriters(Part):
                 is_named = path.startswith("/") and not path.startswith(_NO_FILES) and not path.endswith(DELETED)
                 if is_named and file.is_for_writing():
                     self._open.setdefault(self._disks.mount_of(path).point, {})[path] = os.path.basename(program)
-        if self._open:
-            self._run.shared.spare_room()
+        self._run.shared.spare_room_on(self._devices())
+
+    def _devices(self) -> set[int]:
+        devices = set()
+        for mount, paths in self._open.items():
+            with contextlib.suppress(OSError):
+                devices |= self._run.loop.on_mount(mount, partial(_devices_of, list(paths)))
+        return devices
+
+    def on_switched_off(self) -> None:
+        self._run.shared.spare_room_on(())
 
     def _note(self, sample: DiskSample) -> None:
         if sample["total_bytes"] and usable_bytes(sample) < _FULL_BYTES:
@@ -70,3 +82,12 @@ class UnseenWriters(Part):
                 *(f"  {self._run.short(path)}" for path in paths[:_MOST_NAMED]),
                 *([f"  and {len(paths) - _MOST_NAMED:,} more"] if len(paths) > _MOST_NAMED else []),
             )
+
+
+def _devices_of(paths: list[str]) -> set[int]:
+    """By the files, since on an overlay they need not have the device of their mount."""
+    devices = set()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            devices.add(os.stat(path).st_dev)
+    return devices

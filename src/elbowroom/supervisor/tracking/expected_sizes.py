@@ -52,8 +52,6 @@ class ExpectedSizes(Part):
             slot.bytes = 0
             slot.digest = digest
             slot.bytes = size
-        if largest:
-            self._run.shared.spare_room()
 
 
 def shape_digest(path: str) -> int:

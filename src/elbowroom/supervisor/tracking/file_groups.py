@@ -28,12 +28,12 @@ def group_files(files: Iterable[WrittenFile], limit: int) -> list[FileGroup]:
     sized = sorted(((sum(file.disk_bytes for file in alike), shape) for shape, alike in by_shape.items()), reverse=True)
     largest = [(size, by_shape[shape]) for size, shape in sized[:limit]]
     return [
-        {"mount": alike[0].mount, "pattern": _pattern(alike), "count": len(alike), "bytes": size}
+        {"mount": alike[0].mount, "pattern": pattern_of(alike), "count": len(alike), "bytes": size}
         for size, alike in largest
     ]
 
 
-def _pattern(alike: list[WrittenFile]) -> str:
+def pattern_of(alike: list[WrittenFile]) -> str:
     pieces = _NUMBER.split(alike[0].path)
     numbers = zip(*(_NUMBER.findall(file.path) for file in alike), strict=True)
     shown = [column[0] if len(set(column)) == 1 else "*" for column in numbers]
