@@ -8,6 +8,7 @@
 #include "core/interrupts.h"
 #include "core/link.h"
 #include "core/move.h"
+#include "core/rlimits.h"
 #include "hooks/allocations.h"
 #include "hooks/semaphores.h"
 #include "hooks/signals.h"
@@ -25,6 +26,7 @@ EXPORT int elbowroom_attach(const char *socket_name, const char *page_path)
     }
     forget_descriptors();
     STORE(attached_page, page);
+    drop_inherited_file_limit(page);
     take_over_stdio();
     take_over_signals();
     if (can_share_budget()) {

@@ -92,7 +92,7 @@ def test_spill_is_advised_only_for_files_that_it_would_move(elbowroom, mounts, i
     disk = mounts.tmpfs("1m")
     if not is_own:
         (disk / "log").touch()
-    job = elbowroom.start("run", "--", *python("open('log', 'ab').write(bytes(2 << 20))"), cwd=disk)
+    job = elbowroom.start("run", "--wait", "10m", "--", *python("open('log', 'ab').write(bytes(2 << 20))"), cwd=disk)
     status = job.expect(HELD) and elbowroom("status").stdout
     elbowroom("room", "--give-up")
     notice, _, verdict = job.wait().stderr.partition("verdict")

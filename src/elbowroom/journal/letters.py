@@ -34,7 +34,11 @@ class CensusRequest(TypedDict):
     type: Literal["census"]
 
 
-Request = RoomRequest | GiveUpRequest | CensusRequest
+class LargestRequest(TypedDict):
+    type: Literal["largest"]
+
+
+Request = RoomRequest | GiveUpRequest | CensusRequest | LargestRequest
 
 
 class Refusal(TypedDict, total=False):
@@ -67,8 +71,13 @@ class CensusAnswer(TypedDict):
     series: list[SeriesAnswer]
 
 
+class LinesAnswer(TypedDict, total=False):
+    lines: list[OsText]
+
+
 class Reply(TypedDict, total=False):
     answered: dict[str, str | None]
     room: HoldsAnswer
     give_up: HoldsAnswer
+    largest: LinesAnswer
     census: CensusAnswer | Refusal | None  # a damaged census reads as an empty refusal, so the asker touches nothing

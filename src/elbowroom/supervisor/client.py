@@ -21,6 +21,8 @@ if TYPE_CHECKING:
         CensusReply,
         GiveUpMessage,
         HoldsReply,
+        LargestMessage,
+        LinesReply,
         Refusal,
         RoomMessage,
         RunMessage,
@@ -44,6 +46,9 @@ class RunClient:
 
     @overload
     def ask(self, message: RoomMessage | GiveUpMessage, *, lasting: bool = ...) -> dict[Path, HoldsReply]: ...
+
+    @overload
+    def ask(self, message: LargestMessage) -> dict[Path, LinesReply]: ...
 
     @overload
     def ask(

@@ -31,6 +31,7 @@ class Mailbox:
         self._refusals: dict[str, str | None] = {}  # by the name of each request that has been carried out
         self._state_of_files: Reply | None = None
         self._given_up_on = 0
+        self._largest_files: Reply | None = None
         self._followed_until = 0.0
         self._written: dict[str, object] = {}
         self._is_first_look = True
@@ -78,6 +79,8 @@ class Mailbox:
                 self._carry_out(name, message)
             elif message and message["type"] == "room" and not self._run.options.observe:
                 threading.Thread(target=self._try_folders, args=(name, message), name="mail", daemon=True).start()
+            elif message and message["type"] == "largest":
+                self._largest_files, self._refusals[name] = self._deliver(message), None
             elif name not in censuses:
                 self._refusals[name] = self._ask_holds({"type": "room"}).get("refused")
 
@@ -113,6 +116,7 @@ class Mailbox:
             "answered": {id_of(name): refusal for name, refusal in self._refusals.items()},
             "room": self._ask_holds({"type": "room"}),
             "give_up": {"held": self._given_up_on},
+            "largest": self._largest_files or {},
             "census": self._state_of_files,
         }
         if reply != self._written:

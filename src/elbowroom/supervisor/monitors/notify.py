@@ -149,6 +149,9 @@ class Notify(Part):
                 self._last_hold_at = -math.inf
             case "failure":
                 self._unreported.pop(record["mount"], None)
+                if record["held_s"] and record["mount"] in self._reported:  # a brief wait, which ends with no `give_up`
+                    self._reported.remove(record["mount"])
+                    self._send("gave up waiting", [f"The job gets its error for {record['path']}."], "failure")
             case "damaged":
                 self._damaged = record["files"]
                 if not self._told_damaged:  # any that follow are told together, at the end
