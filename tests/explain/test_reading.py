@@ -163,7 +163,7 @@ def test_standard_input(elbowroom, tmp_path):
     assert (job.returncode, json.loads(job.stdout)["cause"]) == (0, "shm")
 
 
-@pytest.mark.parametrize("source", ["-"])
+@pytest.mark.parametrize("source", ["logs.zip", "-"])
 def test_a_zip_archive_is_the_logs_in_it(elbowroom, tmp_path, source):
     others = {"job/a.out": "", "job/train.py": "# CUDA out of memory", "job/core": b"\x7fELF", "__MACOSX/._a.err": "x"}
     (tmp_path / "logs.zip").write_bytes(zipped({**others, "job/a.err.gz": gzip.compress(LOG.encode("utf-16"))}))

@@ -48,6 +48,11 @@ def _is_checkpoint(path: str) -> bool:
         return False
     from elbowroom.checkpoints import formats, names, words
 
+    if path.endswith(".zip"):
+        from elbowroom.diagnosis.logs import is_zipped_log
+
+        if is_zipped_log(path):
+            return False
     return names.split_suffix(path)[1] in words.TENSOR_SUFFIXES or (
         names.may_hold_state(os.path.basename(path)) and formats.is_intact(path) is not None
     )
