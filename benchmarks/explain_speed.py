@@ -1,6 +1,7 @@
 """Time and memory of `elbowroom explain` on huge logs of several shapes, and on a small one.
 
-Each huge log has its failure in the middle, so all of it must be read. Needs room for one log in the temporary folder.
+Each huge log has its failure in the middle, so all of it must be read. Where the steps start anew after it, it is
+an earlier run's, and has to be mentioned. Needs room for one log in the temporary folder.
 """
 
 import argparse
@@ -83,10 +84,10 @@ def main() -> int:
             write_log(log, piece, size_bytes)
             read_s = measure("-c", "import sys\nf = open(sys.argv[1], 'rb')\nwhile f.read(1 << 20): pass", log)[0]
             wall_s, cpu_s, peak, output = measure("-m", "elbowroom", "explain", "--json", log)
-            cause = json.loads(output)["cause"]
+            is_found = any("Disk quota exceeded" in line for line in json.loads(output)["evidence"])
             figures = f"{wall_s:5.1f} s ({cpu_s:.1f} s CPU, {wall_s / read_s:.0f}x a bare read)  {format_size(peak)}"
-            print(f"  {name:13} {figures}  {cause}", flush=True)
-            met &= wall_s <= allowed_s and peak <= TARGET_BYTES and cause == "quota"
+            print(f"  {name:13} {figures}  {'found' if is_found else 'MISSED'}", flush=True)
+            met &= wall_s <= allowed_s and peak <= TARGET_BYTES and is_found
     return 0 if met else 1
 
 

@@ -103,6 +103,13 @@ def test_a_notebook_is_judged_by_its_outputs_and_not_its_code():
     assert verdict.evidence[0].startswith("cell 2, output line 7: ")
 
 
+def test_a_notebook_that_is_large_or_cut_short_is_still_not_judged_by_its_code():
+    picture = {"outputs": [{"output_type": "display_data", "data": {"image/png": "iVBOR/+9" * 1_200_000}}]}
+    code = {"source": ["note = '''\n", "RuntimeError: CUDA out of memory\n"], "outputs": []}
+    assert explain(notebook(picture, code)).cause == "none"
+    assert explain(notebook(code)[:-9]).cause == "none"
+
+
 @pytest.mark.parametrize("separator", ["\n", " "])
 @pytest.mark.parametrize("shift", [*range(-200, -192), -20, 0])
 def test_a_failure_is_found_anywhere_in_a_long_log(separator, shift):

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from elbowroom.diagnosis.folders import Folder
 from elbowroom.diagnosis.logs.log import Line, Log
 from elbowroom.diagnosis.logs.phrases import Text
 from elbowroom.diagnosis.logs.progress import Progress, level_of, reports_a_kill
 from elbowroom.diagnosis.logs.quotations import is_own, is_quoted
 from elbowroom.diagnosis.logs.rules import CONTEXTS, RULES
-from elbowroom.diagnosis.logs.rules.model import Context, Rule, Strength
-from elbowroom.diagnosis.verdict import Cause, Pattern
+from elbowroom.diagnosis.logs.rules.model import Context, Meaning, Rule, Strength
+from elbowroom.diagnosis.verdict import Cause
 
 _EACH_END = 8  # occurrences of a phrase that are looked at, from the start of a log and from its end
 _INNERMOST_LINES = 7  # three frames, each with its code, and a row of carets
@@ -20,21 +19,12 @@ _AFTERMATH = ("sigkill", "vanished", "ray-vanished", "sigbus", "hidden-errno")  
 
 
 @dataclass(eq=False)
-class Finding:
+class Finding(Meaning):
     log: Log
     position: int
     line: Line
     cause: Cause
     strength: Strength
-    tag: str = ""
-    says: str = ""
-    also: tuple[Cause, ...] = ()
-    tell: str = ""
-    fixes: tuple[str, ...] = ()
-    pattern: Pattern | None = None
-    during: str = ""
-    folder: Folder | None = None
-    is_out_of_reach: bool = False  # of `elbowroom run`
     is_kill: bool = False
     frames: list[Line] = field(default_factory=list)
     clues: list[tuple[Log, int]] = field(default_factory=list)  # other lines that decided what it means
@@ -122,13 +112,13 @@ def _apply_contexts(finding: Finding, logs: Sequence[Log]) -> None:
             continue
         if context.cause and context.cause != finding.cause:
             finding.cause, finding.tag, finding.says, finding.tell = context.cause, context.tag, "", ""
-            finding.also, finding.fixes, finding.is_out_of_reach = (), (), False
+            finding.also, finding.fixes, finding.out_of_reach = (), (), False
         finding.tag = context.tag or finding.tag
         if context.strength and "strength" not in given and finding.strength != "warning":
             finding.strength = context.strength
         finding.says, finding.tell = context.says or finding.says, context.tell or finding.tell
         finding.during, finding.folder = context.during or finding.during, context.folder or finding.folder
-        finding.is_out_of_reach |= context.out_of_reach
+        finding.out_of_reach |= context.out_of_reach
         if offers - {"strength"} or context.fixes:
             finding.clues.append(clue)
         finding.also = (*context.also, *finding.also)
@@ -177,9 +167,7 @@ def find_all(log: Log, logs: Sequence[Log]) -> list[Finding]:
     progress = Progress(log)
     findings = []
     for rule, position, line in _best_on_each_line(log):
-        finding = Finding(log, position, line, rule.cause, rule.strength, rule.tag, rule.says, rule.also, rule.tell)
-        finding.fixes, finding.frames = rule.fixes, log.frames_above(line)
-        finding.is_out_of_reach = rule.out_of_reach
+        finding = Finding(log, position, line, rule.cause, rule.strength, frames=log.frames_above(line), **rule.meaning)
         _apply_contexts(finding, logs)
         if finding.cause != "none":
             _follow(finding, progress, is_vague=rule.tag.startswith("some-"))

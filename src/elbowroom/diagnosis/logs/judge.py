@@ -164,7 +164,7 @@ def _shortage(chosen: tuple[Finding, Finding], found: list[Finding], logs: Seque
     path = next(filter(None, map(path_of, same)), None)
     mount = next(filter(None, (mount_of(finding, path) for finding in same[:20])), None)
     node, rank = node_and_rank(first if first.cause == root.cause else root)
-    if root.cause in _FULL and root.pattern != "runaway" and not root.is_out_of_reach:
+    if root.cause in _FULL and root.pattern != "runaway" and not root.out_of_reach:
         root.folder = folder_named_by(root, path) or root.folder
     if path and root.tag == "enospc" and "shm" not in rivals:
         also = [cause for cause in also if cause != "shm"]  # the path would have shown it

@@ -28,14 +28,14 @@ def own_findings(log: Log) -> list[Finding]:
     if verdicts := [match for match in _VERDICT.finditer(log.original) if match[1] in _CAUSES]:
         match = verdicts[-1]
         line = log.line_at(match.end())
-        finding = Finding(log, match.start(), line, _CAUSES[match[1]], _STRENGTHS[match[2]], "own-verdict")
+        finding = Finding(log, match.start(), line, _CAUSES[match[1]], _STRENGTHS[match[2]], tag="own-verdict")
         finding.says = log.original[match.end() : line.end].strip()
         finding.survived = Progress(log).went_on(line)  # it was on an earlier attempt
         findings.append(finding)
     if holds := list(_HOLD.finditer(log.original)):
         hold = holds[-1]
         cause: Cause = next((named for words, named in _HELD_FOR.items() if words in hold[0]), "disk")
-        finding = Finding(log, hold.start(), log.line_at(hold.start()), cause, "sign", "own-hold")
+        finding = Finding(log, hold.start(), log.line_at(hold.start()), cause, "sign", tag="own-hold")
         finding.says = "elbowroom held a write for lack of room, and the log does not show it resuming."
         finding.survived = _RESUMED in log.original[hold.end() :]
         findings.append(finding)

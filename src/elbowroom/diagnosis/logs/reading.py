@@ -17,6 +17,8 @@ from elbowroom.errors import ElbowroomError
 
 CHUNK_BYTES = 1 << 20
 _NOTEBOOK_BYTES = 8 << 20  # a larger notebook would not parse within the memory budget, and is read as text
+_IMAGE = re.compile(rb"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{1000,}")
+_SOURCE = re.compile(rb'"source": \[(?:\r?\n +".*)*')
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ\x00": "lzma"} | {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 _ZIP = b"PK\x03\x04"
 _WEIGHTS = ("data.pkl", ".pt", ".pth", ".ckpt", ".safetensors", ".npy", ".h5", ".bin")
@@ -160,17 +162,17 @@ def notebook_outputs(chunks: Iterator[bytes]) -> tuple[list[tuple[int, str]], It
     head = next(chunks, b"")
     if not head.lstrip().startswith(b"{") or not (b'"cell_type"' in head or b'"nbformat"' in head):
         return [], chain([head], chunks)
-    data = bytearray(head)
-    for chunk in chunks:
-        data += chunk
+    data = bytearray()
+    for chunk in chain([head], chunks):
+        data += _IMAGE.sub(b"n", chunk)  # an n keeps the JSON whole after a backslash
         if len(data) > _NOTEBOOK_BYTES:
             return [], chain([bytes(data)], chunks)
     try:
-        cells = json.loads(data.decode(errors="replace"))["cells"]
+        cells = json.loads(data.decode(errors="replace"), strict=False)["cells"]
         ordered = sorted(enumerate(cells, 1), key=lambda each: each[1].get("execution_count") or math.inf)
         printed = [(number, "\n".join(map(_printed, cell.get("outputs", [])))) for number, cell in ordered]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return [], iter([bytes(data)])
+        return [], iter([_SOURCE.sub(lambda code: b"\n" * code[0].count(b"\n"), bytes(data))])  # cut short, or edited
     return [(number, text) for number, text in printed if text], iter([b"(no cell printed anything)"])
 
 

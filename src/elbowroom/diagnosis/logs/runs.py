@@ -1,6 +1,7 @@
 """Splits a log into runs: nohup.out, a requeued job and a retry loop all append one run to another."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
@@ -8,6 +9,7 @@ from elbowroom.diagnosis.logs.log import Line, Log
 from elbowroom.diagnosis.logs.progress import STRAGGLERS, Progress, reports_a_kill
 
 _OPENING_LINES = 5
+_MOST_RANKS = 64  # a line that a run prints more often than each rank once is no part of its opening
 # Lines that can mark a start: not indented, no row of a table, and with some words in them.
 _STATEMENT = re.compile(r"(?<![^\r\n])[^\s|+][^\r\n]{5,300}")
 _NOT_LETTERS = re.compile(r"[\W\d_]+")
@@ -25,7 +27,7 @@ def _statements(log: Log, start: int, end: int) -> Iterator[tuple[int, str]]:
     """The position of each line, and its letters, which stay the same while times and numbers change."""
     for match in _STATEMENT.finditer(log.original, start, end):
         letters = _NOT_LETTERS.sub("", match[0])
-        if len(letters) >= _FEWEST_LETTERS:
+        if len(letters) >= _FEWEST_LETTERS and " " in match[0]:
             yield match.start(), letters
 
 
@@ -61,7 +63,8 @@ def split_runs(log: Log) -> list[tuple[int, int]]:
     if not progress.failures:
         return [(0, len(log.original))]
     opening_end = min([progress.failures[0].start, *progress.steps[:1]])
-    opening = {letters for _, letters in islice(_statements(log, 0, log.line_at(opening_end).start), _OPENING_LINES)}
+    first_lines = Counter(letters for _, letters in _statements(log, 0, log.line_at(opening_end).start))
+    opening = [letters for letters in islice(first_lines, _OPENING_LINES) if first_lines[letters] <= _MOST_RANKS]
     bounds = [len(log.original)]
     for failure, following in reversed(list(pairwise([*progress.failures, Line(progress.end, "")]))):
         between = _statements(log, failure.end, following.start)

@@ -79,7 +79,7 @@ class Wording:
         command = root.tell or ADVICE[root.cause].tell
         if command != "elbowroom check" or root.cause not in _STORAGE:
             return command
-        if root.is_out_of_reach:
+        if root.out_of_reach:
             return ""
         if path and re.search(r".[/\\]", path):
             folder = re.sub(r"[/\\][^/\\]*$", "", path)
@@ -100,7 +100,7 @@ class Wording:
             if device.tell and not root.has_figures and not root.cure:
                 more += f", unless `{device.tell}` shows that another process is holding this one"
             return [root.cure, *(spot or device.fixes or advice.less), more and f"{more}."]
-        is_own_limit = root.is_out_of_reach or root.pattern == "runaway" or root.cause in ("file-size", "inodes")
+        is_own_limit = root.out_of_reach or root.pattern == "runaway" or root.cause in ("file-size", "inodes")
         if spot and is_own_limit and root.cause != "shm":
             return spot  # a program's own limit or fault, which the machine's settings do not touch
         platform = next((each for each in self._platforms if root.cause in each.fixes), None)
@@ -113,7 +113,7 @@ class Wording:
     def _guard(self) -> str:
         """What elbowroom would have done, where it could have done anything."""
         root = self._root
-        if root.is_out_of_reach or root.strength == "guess" or not ADVICE[root.cause].guard:
+        if root.out_of_reach or root.strength == "guess" or not ADVICE[root.cause].guard:
             return ""
         if root.cause in _STORAGE and root.tag not in _FAILED_CALLS:
             return ""

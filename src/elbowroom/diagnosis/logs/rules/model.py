@@ -1,6 +1,7 @@
 """What a rule is. docs/internals/adding-a-rule.md shows how to add one."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from elbowroom.diagnosis.folders import Folder
 from elbowroom.diagnosis.logs.phrases import Phrase, Phrases
@@ -27,39 +28,35 @@ _WITH_CODE = (
 _BY_SIGNAL = ("by signal", "with signal", "on signal", "due to signal", "received signal", "caught signal", "wtermsig")
 
 
-class Rule:
-    """A way in which a shortage is worded. `says` and `fixes` come before the cause's general ones.
+@dataclass(kw_only=True, eq=False)
+class Meaning:
+    """What rules, contexts and findings can each say of a wording."""
 
-    `also` lists what else the wording may mean, and `tell` is the command that decides between them. Contexts pick
-    a rule out by its `tag`. A rule whose cause is "none" counts only where a context gives it one. A tag that starts
-    with "some-" marks everyday words, which count only where they are not said in passing.
-
-    `says` is one short sentence. `out_of_reach` marks a failure that `elbowroom run` could not have prevented.
-    """
-
-    def __init__(
-        self,
-        cause: Cause,
-        strength: Strength,
-        *phrases: str | Phrase,
-        tag: str = "",
-        says: str = "",
-        also: tuple[Cause, ...] = (),
-        tell: str = "",
-        fixes: tuple[str, ...] = (),
-        out_of_reach: bool = False,
-    ) -> None:
-        self.out_of_reach = out_of_reach
-        self.cause, self.strength, self.phrases, self.tag = cause, strength, Phrases(*phrases), tag
-        self.says, self.also, self.tell, self.fixes = says, also, tell, fixes
+    tag: str = ""  # by which contexts pick it out; "some-" marks everyday words, which may be said in passing
+    says: str = ""  # one short sentence, in place of the cause's own
+    also: tuple[Cause, ...] = ()  # what else it may mean
+    tell: str = ""  # the command that decides between those
+    fixes: tuple[str, ...] = ()  # in place of the usual ways to need less
+    out_of_reach: bool = False  # `elbowroom run` could not have prevented it
+    pattern: Pattern | None = None
+    during: str = ""  # what the job was doing, to follow the cause's name in the summary
+    folder: Folder | None = None  # or where
 
 
-class Context:
+class Rule(Meaning):
+    """A way in which a shortage is worded. A rule whose cause is "none" counts only where a context gives it one."""
+
+    def __init__(self, cause: Cause, strength: Strength, *phrases: str | Phrase, **meaning: Any) -> None:
+        super().__init__(**meaning)
+        self.cause, self.strength, self.phrases = cause, strength, Phrases(*phrases)
+        self.meaning = meaning
+
+
+class Context(Meaning):
     """What an error means in certain surroundings. `on` lists the tags and causes that it applies to.
 
     Contexts are tried in order, and the first that fits gives each field. One that gives a `cause` starts afresh:
-    what the rule said of its own cause no longer holds, and later contexts see its `tag`. `during` and `folder` say
-    what the job was doing, or where, and follow the cause's name in the summary.
+    what the rule said of its own cause no longer holds, and later contexts see its `tag`.
     """
 
     def __init__(
@@ -68,21 +65,12 @@ class Context:
         scope: Scope,
         *phrases: str | Phrase,
         cause: Cause | None = None,
-        tag: str = "",
         strength: Strength | None = None,
-        pattern: Pattern | None = None,
-        says: str = "",
-        also: tuple[Cause, ...] = (),
-        fixes: tuple[str, ...] = (),
-        during: str = "",
-        folder: Folder | None = None,
-        tell: str = "",
-        out_of_reach: bool = False,
+        **meaning: Any,
     ) -> None:
-        self.during, self.folder, self.tell, self.out_of_reach = during, folder, tell, out_of_reach
+        super().__init__(**meaning)
         self.on, self.scope, self.phrases = frozenset(on.split()), scope, Phrases(*phrases)
-        self.cause, self.tag, self.strength, self.pattern = cause, tag, strength, pattern
-        self.says, self.also, self.fixes = says, also, fixes
+        self.cause, self.strength = cause, strength
 
 
 def errno_wordings(number: int) -> list[Phrase]:
