@@ -1,60 +1,139 @@
-"""Provokes every pattern in five ways or more with small real jobs, and counts the verdicts that are right.
+"""Starves ordinary jobs of RAM or disk, prints each verdict, applies its first fix, and runs each job with just enough.
 
-Right means the cause, the pattern and the kind of the first fix. It needs private mounts and a cgroup v1 memory cap.
+A roomy run measures what a job needs. It then dies with 50 to 85% of that, and must stay silent at 90% or 60% of a
+limit. A verdict is right if it has the cause and one of the patterns in live_jobs.toml; its sentences are for a reader
+to check. This needs private mounts, a cgroup v1 memory cap, and what live_jobs.toml lists.
 
-python benchmarks/live_verdicts.py [--only WORD] [--keep DIR]
+python benchmarks/live_verdicts.py FOLDER [--only WORD] [--phase measure|die|healthy]
 """
 
 import argparse
 import contextlib
+import json
 import os
+import random
+import re
+import shutil
+import subprocess
 import sys
-import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
-TESTS = Path(__file__).parent.parent / "tests"
-sys.path[0] = str(TESTS)
+import tomllib
 
+HERE = Path(__file__).absolute().parent
+sys.path[0] = str(HERE.parent / "tests")
+
+from elbowroom.units import GIB, parse_size  # noqa: E402
 from support import cramped  # noqa: E402
 from support.jobs import Elbowroom  # noqa: E402
-from support.provocations import PROVOCATIONS  # noqa: E402
+
+ROOMY = 3 * GIB
+UNAIDED = ["--overflow=off", "--wait=0"]
+HUNG_S = 10
+SETTINGS = {  # the variable by which a job follows a fix, and where the fix has its value
+    "WORKERS": r"(?:num_workers=|^run |^use at most )(\d+)",
+    "PREFETCH": r"prefetch_factor=(\d+)",
+    "BATCH": r"batch size of (\d+)",
+    "KEEP": r"^keep fewer checkpoints: with at most (\d+)",
+    "ARRAYS": r"(numpy) or Arrow",
+    "NO_LEAK": r"^(look) for what the job keeps",
+}
 
 
-def verdict_on(case, folder):
-    folder.mkdir(parents=True)
+def run(job, folder, limit, flags, variables=None):
+    """Returns the exit status, the most that was in use, what elbowroom printed, and the verdict."""
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "roomy").mkdir(parents=True)
     os.environ["ELBOWROOM_HOME"] = str(folder / "records")
+    is_memory = job["cause"] == "memory"
     with contextlib.ExitStack() as stack:
-
-        def closed(thing):
-            return stack.enter_context(contextlib.closing(thing))
-
-        mounts = closed(cramped.Mounts(folder))
+        mounts = stack.enter_context(contextlib.closing(cramped.Mounts(folder)))
+        cap = stack.enter_context(contextlib.closing(cramped.MemoryCap(int(limit) if is_memory else ROOMY)))
+        elbowroom = stack.enter_context(contextlib.closing(Elbowroom(folder)))
         mounts.shm("2g")
-        return case.provoke(closed(Elbowroom(folder)), mounts, lambda size: closed(cramped.MemoryCap(size)))
+        disk = folder / "roomy" if is_memory else mounts.tmpfs(int(limit), at=folder / "disk")
+        (disk / "tmp").mkdir()
+        env = {"DATA": folder.parent / "data", "HOME": disk, "TMPDIR": disk / "tmp", "OMP_NUM_THREADS": 1}
+        env |= {"MPLBACKEND": "agg", "HF_HUB_OFFLINE": 1} | (variables or {})
+        command = ["run", *flags, "--", "bash", "-eo", "pipefail", "-c", job["run"]]
+        guard = elbowroom.start(*command, prefix=cap.prefix, env=env, cwd=disk)
+        peak, hung_at = 0, None
+        while guard.returncode is None:
+            peak = max(peak, memory_in_use(cap) if is_memory else shutil.disk_usage(disk).used)
+            hung_at = hung_at or ("may now hang" in guard.stderr and time.monotonic() + HUNG_S)
+            if hung_at and time.monotonic() > hung_at:
+                guard.process.terminate()
+            time.sleep(0.02)
+        said = [line for line in guard.stderr.splitlines() if "elbowroom: " in line]
+        return guard.returncode, peak, said, elbowroom.verdict()
+
+
+def memory_in_use(cap):
+    stat = dict(line.split() for line in (cap.path / "memory.stat").read_text().splitlines())
+    return int(stat["total_rss"]) + int(stat["total_shmem"])
+
+
+def cure(job, folder, limit, fix):
+    """How the job fares once it has followed `fix`: cured, cured only thanks to the rounding up to a GiB, or not."""
+
+    def succeeds(size, variables=None):
+        return run(job, folder, size, UNAIDED, variables)[0] == 0
+
+    settings = {name: match[1] for name, pattern in SETTINGS.items() if (match := re.search(pattern, fix))}
+    if moved := re.search(r"export (\w+)=|^point (\w+)", fix):
+        settings[moved[1] or moved[2]] = folder / "roomy"
+    if settings:
+        return "cured" if succeeds(limit, settings) else "NOT cured"
+    if at_least := re.search(r"needs at least ([\d.]+ \w+)", fix):  # a reader leaves a margin
+        return "cured" if succeeds(2 * max(limit, parse_size(at_least[1]))) else "NOT cured"
+    if size := re.search(r"(\d+) ?(?:GiB|Gi|G|g|gb|GB)\b", fix):
+        printed = int(size[1]) * GIB
+        if succeeds(min(printed, 2 * limit)):
+            return "cured"
+        return "cured by the rounded size" if printed > 2 * limit and succeeds(printed) else "NOT cured"
+    return "NOT cured"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", help="the cases with this in their pattern or name")
-    parser.add_argument("--keep", help="a new folder for the jobs' output and records")
+    parser.add_argument("folder", type=Path, help="for the input data, the measured needs and the jobs' output")
+    parser.add_argument("--only", action="append", help="the jobs with this in their name")
+    parser.add_argument("--phase", action="append", choices=["measure", "die", "healthy"], help="default: all")
     args = parser.parse_args()
     if reason := cramped.enter_private_namespace():
         sys.exit(reason)
-    tried, right = Counter(), Counter()
-    with tempfile.TemporaryDirectory() as scratch:
-        for number, case in enumerate(PROVOCATIONS):
-            pattern = case.pattern or "no pattern"
-            if args.only and not any(word in f"{pattern} {case.name}" for word in args.only):
-                continue
-            verdict = verdict_on(case, Path(args.keep or scratch).absolute() / str(number))
-            tried[pattern] += 1
-            right[pattern] += case.is_met_by(verdict)
-            said = f"WRONG: {verdict['cause']}, {verdict['pattern']}; {''.join(verdict['fixes'][:1])[:60]}"
-            print(f"{number:>3} {pattern:<14}{case.name:<46}{'right' if case.is_met_by(verdict) else said}", flush=True)
-    for pattern, count in tried.items():
-        print(f"{pattern:<14}{right[pattern]} of {count}")
-    print(f"{'all':<14}{right.total()} of {tried.total()}")
+    top, listed = args.folder.absolute(), tomllib.loads((HERE / "live_jobs.toml").read_text())
+    phases, counts = args.phase or ["measure", "die", "healthy"], Counter()
+    if not (top / "data").exists():
+        (top / "data").mkdir(parents=True)
+        subprocess.run(["bash", "-ec", listed["prepare"]], cwd=top / "data", check=True)
+    for number, (name, job) in enumerate(listed["jobs"].items()):
+        if args.only and not any(word in name for word in args.only):
+            continue
+        need_file = top / f"{name}.need"
+        if "measure" in phases:
+            status, peak, _, _ = run(job, top / f"{name}.roomy", ROOMY, UNAIDED)
+            print(f"== {name} needs {peak / 1e6:.0f} MB, and exits with {status}", flush=True)
+            need_file.write_text(json.dumps(peak))
+        need = json.loads(need_file.read_text())
+        if "die" in phases:
+            limit = need * random.Random(name).uniform(0.5, 0.85)
+            status, _, said, verdict = run(job, top / f"{name}.starved", limit, UNAIDED)
+            is_right = verdict["cause"] == job["cause"] and (verdict["pattern"] or "none") in job["patterns"]
+            outcome = [] if status else ["did not die"]
+            if status:
+                cured = cure(job, top / f"{name}.fixed", limit, "".join(verdict["fixes"][:1]))
+                outcome = ["died", "right" if is_right else "WRONG", cured]
+            counts.update(outcome)
+            print(f"== {name} with {limit / 1e6:.0f} of {need / 1e6:.0f} MB: {outcome}", *said, sep="\n", flush=True)
+        if "healthy" in phases:
+            share = 0.6 if number % 3 == 2 else 0.9
+            status, _, said, _ = run(job, top / f"{name}.healthy", need / share, [])
+            counts["silent" if status == 0 and not said else "NOT silent"] += 1
+            print(f"== {name} at {share:.0%} exits with {status}", *said, sep="\n", flush=True)
+    print(dict(counts))
 
 
 if __name__ == "__main__":
