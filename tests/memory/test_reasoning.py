@@ -184,6 +184,12 @@ def test_the_size_allows_for_an_allocation_that_was_still_being_filled():
     assert verdict.pattern == "peak" and "114 GiB" in verdict.fixes[0]  # 110 GB, and a tenth to spare
 
 
+def test_the_limit_is_the_jobs_even_if_it_left_its_cgroup_as_it_died():
+    run = ending_in(lambda t: 30)
+    machine = run.last("memory") | {"t": 10 * HOUR + 0.1, "kind": "host", "limit_bytes": 500 * GB}
+    assert "the job's memory limit is 32 GB" in killed(Journal([*run.records, machine])).evidence
+
+
 def test_the_settings_that_fit_allow_for_every_rank():
     verdict = explain_memory(journal(loader(0), loader(1), kill("worker", 7), end(1), queued=27), live=False)
     assert "4 workers x prefetch_factor 8 x batches of 500 MB" in verdict.evidence[-1]

@@ -23,7 +23,7 @@ _ANSWERS = {
     "copy-on-write": "Its workers were each making a copy of the main process's memory.",
     "growth": "Memory grew as the training went on, which suggests a leak or a cache.",
     "peak": "Memory had been level, and then rose suddenly.",
-    "fan-out": "Several processes needed much of it at the same time.",
+    "fan-out": "Several of its processes each needed much memory at the same time.",
     None: "",
 }
 

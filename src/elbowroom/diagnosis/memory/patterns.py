@@ -81,6 +81,8 @@ class Usage:
 
 def usage_until(journal: Journal, at: float, *, was_killed: bool = False) -> Usage:
     samples = [record for record in journal.all("memory") if record["t"] <= at + 1]
+    # A job that has yet to enter its cgroup, or is leaving it as it dies, is sampled as part of the whole machine.
+    samples = [sample for sample in samples if sample["kind"] != "host"] or samples
     splits = [record for record in journal.all("processes") if record["t"] <= at + 1]
     splits = _until_the_peak([split for split in splits if split["t"] <= at] or splits, _credible_bytes)
     usage = Usage(samples[-1] if samples else None, splits[-1] if splits else None, _largest_loader(journal, at))
