@@ -94,3 +94,26 @@ def test_a_models_prose_is_no_error(prose):
     assert "failed" not in verdict.summary
     assert explain_text(f"{prose}\nKilled\n").cause == "memory"
     assert explain_text(f"{prose}\nOSError: [Errno 122] Disk quota exceeded\n").cause == "quota"
+
+
+@pytest.mark.parametrize(
+    ("log", "detail", "cause"),
+    [
+        ("{}RuntimeError: CUBLAS_STATUS_ALLOC_FAILED\n", "thread: [3,0,0] Assertion `i < n` failed.\n", "gpu-memory"),
+        (
+            "RuntimeError: DefaultCPUAllocator: can't allocate memory: tried to allocate 46071{} bytes",
+            "0" * 14,
+            "memory",
+        ),
+        ("{}Plan failed with an OutOfMemoryError: CUDA out of memory.\n", "conv.py:9: UserWarning: ", "gpu-memory"),
+        ("WARNING: CUDA out of memory\n{}", "error: *** JOB 7 CANCELLED DUE TO TIME LIMIT ***\n", "gpu-memory"),
+    ],
+)
+def test_one_detail_shows_that_nothing_ran_out(log, detail, cause):
+    assert explain_text(log.format("")).cause == cause
+    assert explain_text(log.format(detail)).cause == "none"
+
+
+@pytest.mark.parametrize("lead", ["Failed on sample 3: ", "Question: why?\nAn error occurred: "])
+def test_an_error_about_a_sample_is_no_prose(lead):
+    assert explain_text(f"{lead}CUDA out of memory. GPU 0 has a total capacity of 3 GiB.\n").cause == "gpu-memory"

@@ -128,3 +128,29 @@ def test_a_notebook_is_judged_by_the_last_cell_to_run_short():
 
 def test_a_cell_that_ends_without_an_error_has_survived_its_warnings():
     assert explain(notebook(printed("WARNING: CUDA out of memory\n"), printed("not enough memory\n"))).cause == "none"
+
+
+def uncaught(error, prefix=""):
+    return traceback(error, prefix=prefix).replace("in main", "in <module>")
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (uncaught(CUDA) + uncaught(ENOSPC), "disk"),
+        (uncaught(CUDA, "[rank0]: ") + uncaught(ENOSPC, "[rank1]: "), "gpu-memory"),
+        (uncaught(CUDA, "[rank0]: ") + LAUNCHER + uncaught(ENOSPC, "[rank0]: ") + LAUNCHER, "disk"),
+        (uncaught(CUDA) + "During handling of the above exception:\n" + uncaught("KeyError: 1"), "gpu-memory"),
+        (uncaught(CUDA) + uncaught("FileNotFoundError: model.pt").replace("train.py", "score.py"), "gpu-memory"),
+        (steps(9) + uncaught(CUDA) + "".join(steps(40).splitlines(True)[9:]), "none"),
+    ],
+)
+def test_a_process_dies_only_once(log, cause):
+    assert explain(log).cause == cause
+
+
+def test_an_exception_that_was_caught_is_outlived_by_ordinary_output():
+    served = [f"INFO: request {number} took 2 s\n" for number in range(30)]
+    assert explain(traceback(CUDA) + "".join(served)).cause == "none"
+    assert explain(traceback(CUDA) + "".join(served[:6])).confidence == "likely"
+    assert explain(uncaught(CUDA) + "".join(served)).cause == "gpu-memory"

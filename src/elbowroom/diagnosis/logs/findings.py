@@ -7,13 +7,14 @@ from itertools import islice
 
 from elbowroom.diagnosis.logs.log import Line, Log
 from elbowroom.diagnosis.logs.phrases import Text
-from elbowroom.diagnosis.logs.progress import Progress, level_of, reports_a_kill
+from elbowroom.diagnosis.logs.progress import Progress, level_of, reports_a_kill, was_caught
 from elbowroom.diagnosis.logs.quotations import is_own, is_quoted
 from elbowroom.diagnosis.logs.rules import CONTEXTS, RULES
 from elbowroom.diagnosis.logs.rules.model import Context, Meaning, Rule, Strength
 from elbowroom.diagnosis.verdict import Cause
 
 _EACH_END = 8  # occurrences of a phrase that are looked at, from the start of a log and from its end
+_LAST_WORDS = 4  # lines that may still belong to an error's message
 _INNERMOST_LINES = 7  # three frames, each with its code, and a row of carets
 _AFTERMATH = ("sigkill", "vanished", "ray-vanished", "sigbus", "hidden-errno")  # any crash can leave these behind
 
@@ -144,14 +145,19 @@ def _follow(finding: Finding, progress: Progress, *, is_vague: bool) -> None:
         finding.is_warning, finding.went_on = False, progress.went_on(line)
     elif finding.is_warning:
         in_passing = only_warns or finding.strength == "guess" or (is_vague and level == "info")
-        in_passing = in_passing or (is_vague and finding.strength == "symptom")
+        in_passing = in_passing or (is_vague and finding.strength == "symptom") or "UserWarning: " in line.text
         finding.survived = progress.survived_warning(line, needs_failure=in_passing, is_vague=is_vague)
     else:
         in_passing = not finding.frames and level is None
         finding.survived = progress.survived_error(line, raised=bool(finding.frames), in_passing=in_passing)
         if is_vague and in_passing:  # plain talk, with nothing to mark it as an error
             finding.survived |= progress.survived_warning(line, needs_failure=False, is_vague=True)
+        is_caught = was_caught(finding.log, finding.frames)
+        finding.survived |= is_caught and progress.outlived(line)
         finding.went_on = progress.went_on(line) or (progress.has_bug_after(line) and not _is_chained(finding))
+        if in_passing or is_caught:
+            has_next_step = in_passing and progress.steps_between(line.end, progress.end) > 0
+            finding.went_on |= has_next_step or progress.lines_after(line) > _LAST_WORDS
     if finding.tag == "some-advice" and level != "error" and not finding.frames and progress.fails_after(line):
         finding.cause = "none"  # advice on a failure comes with it or after it
     is_remark = is_vague and level is None and not finding.frames  # it may be part of another error's message

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from elbowroom.diagnosis.logs.log import Line, Log, is_code
 
 _PROGRESS = re.compile(
-    r"(?:epoch|step|iter|iteration|batch|update|episode)s?(?<!job step)[\"']?[ :=#\[(]{1,4}\d[\d/\]\[ ,]{0,20}"
+    r"(?:epoch|step|iter|iteration|batch|update|episode|trial)s?(?<!job step)[\"']?[ :=#\[(]{1,4}\d[\d/\]\[ ,]{0,20}"
     r"|loss[\"']?[ :=]{1,3}\d[\d.]{0,12}|%\|[^|\r\n]{0,200}\| {0,3}\d[\d./kmg]{0,20}"
 )
 # Settings are printed with the same words ("max_step: 900", "batch 32"), so a count needs a sign of work on its line.
@@ -63,11 +63,13 @@ _EPILOGUE = re.compile(
     r"resource usage (?:on|summary)|job (?:statistics|efficiency|resource usage|summary)|(?:pbs|slurm|job) epilog"
     r"|begin epilog|sender: lsf system|resources (?:used|requested):|jobid {1,40}jobname"
 )
+_OUTERMOST = re.compile(r"in <module>|_run_module_as_main|Cell In|ipython-input|in _bootstrap")
+_ENDED_FROM_OUTSIDE = re.compile(r"DUE TO [A-Z]|CANCELLED|KeyboardInterrupt")
 _EPILOGUE_LENGTH = 3000
 STRAGGLERS = 2  # progress lines that a dying job still prints: other ranks' last step, and bars redrawn on exit
 _MOST_FAILURES = 500
 _FAR_ON = 20
-_LINES_ON = 5  # ordinary lines after a warning that show life, where progress has no form that we know
+_LINES_ON = 3  # ordinary lines after a warning that show life, where progress has no form that we know
 _LINES_APART = 12  # between everyday words for a shortage and a failure that has nothing to do with them
 _TRACEBACK_LENGTH = 12_000
 
@@ -86,6 +88,13 @@ def level_of(line: Line) -> str | None:
 
 def reports_a_kill(line: Line) -> bool:
     return bool(_KILL.search(line.text.lower()))
+
+
+def was_caught(log: Log, frames: list[Line]) -> bool:
+    """Whether the program itself printed this traceback, which then begins at the handler and not at the top."""
+    if not frames or _OUTERMOST.search(frames[-1].text):
+        return False
+    return any("Traceback (most" in line.text for line in islice(log.above(frames[-1]), 1))
 
 
 def is_bug(line: Line) -> bool:
@@ -167,6 +176,18 @@ class Progress:
     def went_on(self, line: Line) -> bool:
         return self.steps_between(line.end, len(self.log.lower)) > STRAGGLERS
 
+    def lines_after(self, line: Line) -> int:
+        """How many different lines follow, if no failure does. Stack dumps and a logger's farewell do not count."""
+        later = (each for each in self.log.below(line) if each.start < self.end)
+        ordinary = (each for each in later if not each.text.startswith((" ", "\t", "frame #", "wandb:")))
+        different = {each.text for each in islice(ordinary, 2 * _FAR_ON) if level_of(each) != "error"}
+        return 0 if self.fails_after(line) else len(different)
+
+    def outlived(self, line: Line) -> bool:
+        """Whether the job worked on after an exception that it caught."""
+        keeps_stepping = self.steps_between(0, line.start) and self.went_on(line) and not self.fails_after(line)
+        return bool(keeps_stepping) or self.lines_after(line) >= _FAR_ON
+
     def has_finished(self) -> bool:
         """Whether the job says so, or its scheduler does, with no progress after that."""
         finishes = self._positions(_FINISHED)
@@ -212,6 +233,7 @@ class Progress:
         if failure is not None:
             # A fault of the program's own follows from a shortage only when it comes at once.
             at_once = not needs_failure and any(each.end > failure for each in later[:2])
+            at_once = at_once and not _ENDED_FROM_OUTSIDE.search(self.log.line_at(failure).text)
             if (is_vague or needs_failure) and len(near) == _LINES_APART and near[-1].end < failure:
                 return True
             is_own_fault = self._bug_in(failure, failure + _TRACEBACK_LENGTH)

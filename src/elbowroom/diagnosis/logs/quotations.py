@@ -45,6 +45,7 @@ _LABEL = re.compile(
     r"|assistant|reference|hypothesis|caption|translation|decoded|model output)(?:[ _#]{1,2}(?:\d{1,9}|text|output))?"
     r"[\"'\]]?(?:[:=]| ?-{3})|<\|\w{1,20}\|>|\[/?inst\]|<think>|^[hdst]-\d{1,9}\t"
 )
+_COMPLAINT = re.compile("error|exception|fail|fatal")
 _LABEL_REACH = 8  # lines
 # People, explanations and Markdown, none of which a program's own report of an error has.
 _NARRATIVE = re.compile(
@@ -103,13 +104,17 @@ def _is_program_text(log: Log, line: Line, position: int) -> bool:
 def _is_prose(log: Log, line: Line, before: str) -> bool:
     """Whether this is text that the job handles: it has a label, stands under one, or reads like a story."""
     if label := _LABEL.search(before):
-        return level_of(Line(0, line.text[: label.start()])) != "error" and not log.frames_above(line)
+        return not _COMPLAINT.search(before, 0, label.start()) and not log.frames_above(line)
     if _REPORT.match(line.message) or log.frames_above(line):
         return False
     is_error = level_of(Line(0, line.text[: len(before) + _ERROR_NAME_LENGTH])) == "error"
     if story := _NARRATIVE.search(line.text):
         return not is_error or level_of(Line(0, line.text[: story.start()])) != "error"
-    if is_error or not re.search(r"(?: [a-z]{1,20},?){4}.{0,600}[.!?]", line.text):
+    if (
+        is_error
+        or _COMPLAINT.search(before.rpartition(":")[0])
+        or not re.search(r"(?: [a-z]{1,20},?){4}.{0,600}[.!?]", line.text)
+    ):
         return False
     return any(_LABEL.search(earlier.text.lower()) for earlier in islice(log.above(line), _LABEL_REACH))
 

@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 
 from elbowroom.diagnosis.logs.log import Line, Log
+from elbowroom.diagnosis.logs.phrases import Phrases
 from elbowroom.diagnosis.logs.progress import STRAGGLERS, Progress, reports_a_kill
 
 _OPENING_LINES = 5
+_RESUMED_STEPS = 20  # more than other ranks print after one has died
+_SEVERAL_PROCESSES = Phrases("{rank|ranks|srun|mpirun|MPI|distributed|deepspeed|NCCL|horovod|Original Traceback}")
 _MOST_RANKS = 64  # a line that a run prints more often than each rank once is no part of its opening
 # Lines that can mark a start: not indented, no row of a table, and with some words in them.
 _STATEMENT = re.compile(r"(?<![^\r\n])[^\s|+][^\r\n]{5,300}")
@@ -54,7 +57,25 @@ def _is_a_run(progress: Progress, failure: Line, start: int, end: int, *, reopen
         reached = [letters for _, letters in before if not letters.startswith("Traceback")][-1:]
         return any(letters in reached for _, letters in _statements(log, start, end))
     before_death, after = progress.counts(0, failure.start), progress.counts(start, end)
-    return len(set(after)) > STRAGGLERS and bool(before_death) and after[0] < before_death[-1]
+    if not before_death or len(set(after)) <= STRAGGLERS:
+        return False
+    return after[0] < before_death[-1] or len(set(after)) >= _RESUMED_STEPS
+
+
+def _crashes_again(log: Log, failure: Line, following: Line) -> bool:
+    """Whether the next failure has to be another run's, because all of this one's processes have ended."""
+    if (
+        not following.message.lstrip().startswith("Traceback")
+        or "above exception" in log.original[failure.end : following.start]
+    ):
+        return False
+    if "ChildFailedError" in failure.text:
+        return following.message[:2] != "  "  # the launcher's own report indents the tracebacks that it repeats
+    frames = log.frames_above(failure)
+    if not frames or "<module>" not in frames[-1].text or log.search(_SEVERAL_PROCESSES):
+        return False
+    script = frames[-1].text.partition(", line")[0]
+    return log.line_at(following.end + 1).text.startswith(script)
 
 
 def split_runs(log: Log) -> list[tuple[int, int]]:
@@ -72,6 +93,8 @@ def split_runs(log: Log) -> list[tuple[int, int]]:
         reopens = start is not None
         if not reopens and progress.steps_between(failure.end, following.start) > STRAGGLERS:
             start = failure.end + 1 if _is_death(log, failure) else None
+        if start is None and _crashes_again(log, failure, following):
+            start = following.start
         if start is not None and _is_a_run(progress, failure, start, bounds[0], reopens=reopens):
             bounds.insert(0, start)
     return list(pairwise([0, *bounds]))

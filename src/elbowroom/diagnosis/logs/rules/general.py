@@ -268,7 +268,7 @@ CONTEXTS = [
     Context(
         "some-quota",
         "line",
-        "{API|HTTP|download|429|403|metric|billing|requests|rate|GPUs|CPUs|token|tokens}",
+        "{API|HTTP|download|downloaded|429|403|metric|billing|requests|rate|GPUs|CPUs|token|tokens}",
         cause="none",
     ),
     Context(

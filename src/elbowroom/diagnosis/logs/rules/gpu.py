@@ -119,6 +119,7 @@ RULES = [
         "{CUFFT_ALLOC_FAILED|HIPFFT_ALLOC_FAILED|miopenStatusAllocFailed|rocblas_status_memory_error}",
         "HSA_STATUS_ERROR_OUT_OF_RESOURCES\nNvMapMemAllocInternalTagged * error 12",
         "command buffer # failed with status 5",
+        tag="gpu-library",
         says="A GPU library could not get its working memory, so the GPU is probably full.",
     ),
     Rule(
@@ -180,7 +181,8 @@ CONTEXTS = [
     Context(
         "gpu-library",
         "log",
-        "{device-side assert|srcSelectDimSize|Could not load dynamic library 'libcudnn|Loaded runtime CuDNN library}",
+        "{device-side assert triggered|srcSelectDimSize|thread: [#] Assertion|Assertion `t >= 0}",
+        "{Could not load dynamic library 'libcudnn|Loaded runtime CuDNN library}",
         "{driver version is insufficient|no kernel image is available|is not compatible with the current PyTorch}",
         cause="none",
     ),

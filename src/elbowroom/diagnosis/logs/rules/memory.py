@@ -299,6 +299,7 @@ CONTEXTS = [
         """
         DUE TO {TIME LIMIT|PREEMPTION|NODE FAILURE|JOB REQUEUE}
         {TERM_RUNLIMIT|TERM_OWNER|DeadlineExceeded|KeyboardInterrupt|WORKER TIMEOUT|failed liveness probe}
+        Control-C detected
         job killed: walltime
         CANCELLED by #
         {Liveness probe failed|job killed: cput|job killed: ncpus|exceeds job hard limit "h_rt"|was preempted}
@@ -356,6 +357,14 @@ CONTEXTS = [
         "{hold|held|PBS|LSF|TERM_MEMLIMIT|h_vmem|h_rss|vmem|MemoryPressure|nodes are available|earlyoom|systemd-oomd}",
         "{maxmemory|maxResultSize|requires more system memory|duckdb|fatal error: runtime}",
         out_of_reach=True,
+    ),
+    Context(
+        "allocation enomem",
+        "line",
+        Phrase(r"allocate (?:[\d.]{1,9} eib|\d{19,24} bytes)", anchor="allocate"),
+        cause="none",
+        says="The job asked for exabytes of RAM, which points to a corrupt size and not to a full machine.",
+        fixes=("Check where that size comes from: a damaged file, a negative number, or a rank that is out of step.",),
     ),
     # What the job was doing says what to make smaller.
     Context(
