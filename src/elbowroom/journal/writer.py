@@ -19,11 +19,12 @@ _RATION_PERIOD_S = 30 * 86400
 # Bytes for 30 days. Kinds not named here share _OTHER_RATION, and the sum stays under 20 MB.
 _RATIONS = {"disk": 3.5 * _MB, "memory": 3 * _MB, "save": 3 * _MB, "files": 2 * _MB, "processes": 1.5 * _MB}
 _RATIONS |= {"shm": _MB, "notice": _MB, "failure": _MB / 2, "checkpoint": _MB, "progress": _MB / 2}
+_RATIONS |= {"gpu": 0.3 * _MB, "gpu_job": 0.5 * _MB, "gpu_error": 0.1 * _MB}
 _OTHER_RATION = 2 * _MB
 _RESERVE_BYTES = 128 << 10  # set aside in advance, so that a full disk can still be recorded
 _PENDING_LIMIT = 4 * _MB
 # On a network mount these are not worth a flush of their own, nor the last of the reserve.
-_SAMPLES = frozenset({"disk", "memory", "files", "processes", "shm", "progress", "loader"})
+_SAMPLES = frozenset({"disk", "memory", "files", "processes", "shm", "progress", "loader", "gpu", "gpu_job"})
 
 
 class JournalWriter:

@@ -65,6 +65,23 @@ class CollectivesMessage(TypedDict):
     timeout_s: float | None
 
 
+class GpuJoinMessage(TypedDict):
+    type: Literal["gpu_join"]
+
+
+class GpuJoinReply(TypedDict):
+    board: str  # on which the processes count the host RAM that stands in for GPUs
+    slot: int
+    wait_s: float | None
+
+
+class GpuReportMessage(TypedDict):
+    """With the other fields of the record of that kind."""
+
+    type: Literal["gpu_job", "gpu_error"]
+    uuid: str | None
+
+
 # From `guard()`, notebooks, and a `run` inside the job
 
 
@@ -198,6 +215,8 @@ Message = (
     | ProgressMessage
     | BestMessage
     | CollectivesMessage
+    | GpuJoinMessage
+    | GpuReportMessage
     | JoinMessage
     | LeaveMessage
     | ListenMessage
@@ -206,4 +225,4 @@ Message = (
     | OptionsMessage
     | RunMessage
 )
-Reply = JoinReply | LinesReply | OptionsReply | HoldsReply | CensusReply | Refusal
+Reply = GpuJoinReply | JoinReply | LinesReply | OptionsReply | HoldsReply | CensusReply | Refusal

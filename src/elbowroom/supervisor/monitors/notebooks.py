@@ -42,7 +42,8 @@ class Notebooks(Part):
             if message["wait_s"] is not None:
                 options.wait_s = message["wait_s"]
                 self._holds.set_wait(message["wait_s"])
-            chosen = [name for name in ("on_full", "notify", "observe", "name", "overflow") if getattr(options, name)]
+            defaults = vars(type(options)())
+            chosen = [name for name, value in vars(options).items() if value != defaults[name]]
             return {"run": run.id, "observe": options.observe, "chosen": chosen}
         if message["type"] == "cell":
             self._cells[pid] = _Cell(time.time(), message)
