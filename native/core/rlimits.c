@@ -3,13 +3,12 @@
 #include <sys/select.h>
 
 #include "core/events.h"
+#include "core/python.h"
 
 #define LEAST_STEP 64
 #define TOP_DESCRIPTORS 8
 /* Another thread may have raised the limit or closed some files since the call failed. */
 #define MOST_IDLE_TRIES 3
-
-extern int Py_IsInitialized(void) __attribute__((weak, visibility("default")));
 
 /* Past FD_SETSIZE, a program that uses select() without checking its range writes beyond its fd_set. Python checks.
  * There, a raised limit is odd or one short of the hard limit, so that it is never taken for one that a user chose. */
@@ -18,8 +17,7 @@ static rlim_t highest_file_limit(rlim_t hard)
     if (hard <= FD_SETSIZE) {
         return hard;
     }
-    bool is_python = Py_IsInitialized && Py_IsInitialized();
-    return is_python ? hard - 1 : FD_SETSIZE;
+    return is_running_python() ? hard - 1 : FD_SETSIZE;
 }
 
 static rlim_t highest_soft(__rlimit_resource_t resource, struct rlimit limit)

@@ -92,35 +92,45 @@ static int install(int number, const struct sigaction *action, struct sigaction 
     return REAL(sigaction)(number, action, old);
 }
 
-static sighandler_t guard_handler(int number, sighandler_t handler, int flags)
+static void take_over(int number)
 {
-    struct sigaction action = {.sa_handler = handler, .sa_flags = flags};
-    struct sigaction old;
-    return guard_action(number, &action, &old) == 0 ? old.sa_handler : SIG_ERR;
+    struct sigaction current;
+    if (install(number, NULL, &current) == 0 && needs_stand_in(number, &current)) {
+        guard_action(number, &current, NULL);
+    }
 }
 
-HOOK(sighandler_t, signal, (int number, sighandler_t handler))
+/* Each of these chooses flags and a mask in its own way, so libc does that, and the stand-in is put back afterwards. */
+static sighandler_t guard_handler(sighandler_t (*real)(int, sighandler_t), int number, sighandler_t handler)
 {
-    bool is_ours = wanted_for(number) && handler != SIG_ERR;
-    return is_ours ? guard_handler(number, handler, SA_RESTART) : REAL(signal)(number, handler);
+    struct sigaction *wanted = wanted_for(number);
+    if (!wanted) {
+        return real(number, handler);
+    }
+    sighandler_t wanted_before = wanted->sa_handler;
+    sighandler_t old = real(number, handler);
+    if (old != SIG_ERR) {
+        take_over(number);
+    }
+    return (function)old == (function)stand_in ? wanted_before : old;
 }
 
-/* What `signal` becomes in a program built for strict ISO C. */
-HOOK(sighandler_t, __sysv_signal, (int number, sighandler_t handler))
-{
-    bool is_ours = wanted_for(number) && handler != SIG_ERR;
-    return is_ours ? guard_handler(number, handler, (int)SA_RESETHAND | SA_NODEFER)
-                   : REAL(__sysv_signal)(number, handler);
-}
+#define SETS_HANDLER(name)                                                                                             \
+    HOOK(sighandler_t, name, (int number, sighandler_t handler))                                                       \
+    {                                                                                                                  \
+        return guard_handler(REAL(name), number, handler);                                                             \
+    }
+
+SETS_HANDLER(signal)
+SETS_HANDLER(bsd_signal)
+SETS_HANDLER(sysv_signal)
+SETS_HANDLER(__sysv_signal) /* what `signal` becomes in a program built for strict ISO C */
+SETS_HANDLER(sigset)
 
 void take_over_signals(void)
 {
-    static const int numbers[] = {SIGINT, SIGTERM, SIGBUS};
     forget_interrupt();
-    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
-        struct sigaction current;
-        if (install(numbers[i], NULL, &current) == 0 && needs_stand_in(numbers[i], &current)) {
-            guard_action(numbers[i], &current, NULL);
-        }
-    }
+    take_over(SIGINT);
+    take_over(SIGTERM);
+    take_over(SIGBUS);
 }

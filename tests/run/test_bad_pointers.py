@@ -16,7 +16,7 @@ READ_NO_POINTER = """
     ftruncate ftruncate64 fallocate fallocate64 posix_fallocate posix_fallocate64
     dup fcntl fcntl64 pipe pipe2 socket socketpair accept accept4 memfd_create epoll_create epoll_create1 eventfd
     signalfd timerfd_create inotify_init inotify_init1 posix_openpt getaddrinfo
-    fork pthread_create
+    fork pthread_create bsd_signal sysv_signal sigset prctl
     malloc calloc memalign aligned_alloc valloc pvalloc madvise
 """
 UNDEFINED_FOR_A_BAD_POINTER = """

@@ -207,7 +207,7 @@ def test_installed_under_a_path_with_a_space_and_a_colon(elbowroom, mounts, tmp_
     shutil.copytree(Path(package.__file__).parent, odd / "elbowroom")
     disk = mounts.tmpfs("8m")
     filler = fill(disk)
-    job = elbowroom.start("run", "--", *writer("stdio", disk), cwd=odd, env={"TMPDIR": tmp_path})
+    job = elbowroom.start("run", "--wait", "10m", "--", *writer("stdio", disk), cwd=odd, env={"TMPDIR": tmp_path})
     assert rescue(job, filler).stdout == DIGEST
     assert list(tmp_path.glob("elbowroom-*/links/*/libelbowroom.so"))
 

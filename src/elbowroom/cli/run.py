@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--wait",
         metavar="TIME",
-        help="how long a write waits for room: 90s, 2h, 0 or forever (default: 12h; 1h in a queue or CI)",
+        help="how long every write waits for room: 90s, 2h, 0 or forever "
+        "(default: 12h; 1h in a queue or CI; briefly for caches and logs)",
     )
     add("--spill", metavar="DIR", action="append", default=[], help="when room runs out, move this run's files here")
     add("--keep", metavar="N", help="when room runs out, delete old checkpoints down to the newest N")

@@ -1,12 +1,17 @@
 """Starts elbowroom's in-job hooks, then runs the sitecustomize that this one hides, if there is one.
 
-This folder is on the job's PYTHONPATH. Any Python may import this file, even Python 2.
+The library puts this folder on PYTHONPATH as each Python starts. Any Python may import this file, even Python 2.
 """
 
 import os
 import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
+_first, _, _own = os.environ.get("PYTHONPATH", "").partition(":")
+if _first == os.environ.get("ELBOWROOM_BOOT"):  # the job must find the variable as it left it
+    del os.environ["PYTHONPATH"]
+    if _own:
+        os.environ["PYTHONPATH"] = _own
 
 try:
     if sys.hexversion >= 0x03060000 and "_elbowroom_injob" not in sys.modules:

@@ -34,13 +34,15 @@ def job_variables(run: "Run", environment: Mapping[str, str]) -> dict[str, str]:
         "ELBOWROOM_SOCKET": run.socket_name,
         "ELBOWROOM_PAGE": run.shared.path,
         "ELBOWROOM_RUN": run.id,
-        "PYTHONPATH": _first_in(environment.get("PYTHONPATH"), _nameable(BOOT_FOLDER, ":")),
     }
+    boot_folder = _nameable(BOOT_FOLDER, ":")
     if run.options.observe:
         variables["ELBOWROOM_ONLY_OBSERVING"] = "1"
     if reason := why_no_library():
         run.say(f"{reason}, so this run is only watched: a full disk will not be held")
+        variables["PYTHONPATH"] = _first_in(environment.get("PYTHONPATH"), boot_folder)
     else:
+        variables["ELBOWROOM_BOOT"] = boot_folder  # see native/core/python.c
         variables["LD_PRELOAD"] = _last_in(environment.get("LD_PRELOAD"), _nameable(LIBRARY, ": "))
     return variables
 
