@@ -123,7 +123,7 @@ static int renamed(int result, struct removal replaced, int from_folder, const c
         int flags = replaced.event_flags;
         /* It is still there if it was renamed to itself. */
         if (replaced.lifted_slot >= 0 && lifted_slot(to_folder, to) != replaced.lifted_slot) {
-            release_lifted(replaced.lifted_slot, true);
+            release_lifted(replaced.lifted_slot);
         }
         if (facts_of_name(to_folder, to, &facts)) {
             flags |= (S_ISDIR(facts.mode) ? EVENT_FOLDER : 0) | (S_ISLNK(facts.mode) ? 0 : EVENT_NO_LINK);
@@ -181,7 +181,7 @@ static struct removal before_removal(int folder, const char *path)
 static int removed(int result, struct removal removal, int folder, const char *path)
 {
     if (result == 0) {
-        release_lifted(removal.lifted_slot, true);
+        release_lifted(removal.lifted_slot);
         if (is_watched(path)) {
             report_name(EVENT_UNLINK, removal.event_flags, folder, path, "");
         }

@@ -8,6 +8,7 @@
 #include "base/hooks.h"
 #include "core/link.h"
 #include "core/rlimits.h"
+#include "hooks/stand_ins.h"
 #include "shm/lift.h"
 #include "shm/lifted_links.h"
 #include "shm/segments.h"
@@ -143,7 +144,7 @@ HOOK(sem_t *, sem_open, (const char *name, int flags, ...))
         if (semaphore != SEM_FAILED && is_new && facts_of_name(AT_FDCWD, path, &facts)) {
             note_segment(path, &facts);
         } else if (semaphore == SEM_FAILED && errno == ELOOP) {
-            semaphore = map_semaphore(open_lifted(AT_FDCWD, path, O_RDWR | O_CLOEXEC));
+            semaphore = map_semaphore(open_stand_in(path, O_RDWR | O_CLOEXEC));
         } else if (semaphore == SEM_FAILED && errno == ENOSPC) {
             semaphore = create_lifted(path, mode, value);
         }

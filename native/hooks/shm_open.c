@@ -3,6 +3,7 @@
 #include "core/descriptors.h"
 #include "core/link.h"
 #include "core/rlimits.h"
+#include "hooks/stand_ins.h"
 #include "shm/lift.h"
 #include "shm/lifted_links.h"
 #include "shm/segments.h"
@@ -22,11 +23,11 @@ HOOK(int, shm_open, (const char *name, int flags, mode_t mode))
     } while (fd < 0 && clear_stale_link(AT_FDCWD, path, flags));
     struct facts facts;
     if (facts_of_fd(fd, &facts) && facts.links == 0 && !is_new) { /* it may have been lifted while we opened it */
-        int lifted = open_lifted(AT_FDCWD, path, flags | O_CLOEXEC);
+        int lifted = open_stand_in(path, flags | O_CLOEXEC);
         sys_close(lifted < 0 ? -1 : fd);
         fd = lifted < 0 ? fd : lifted;
     } else if (fd < 0 && errno == ELOOP) {
-        fd = open_lifted(AT_FDCWD, path, flags | O_CLOEXEC);
+        fd = open_stand_in(path, flags | O_CLOEXEC);
     } else if (fd >= 0 && is_new) {
         note_segment(path, &facts);
     }

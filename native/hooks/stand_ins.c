@@ -105,6 +105,22 @@ bool is_stand_in(int folder, const char *path)
     return look_through(folder, path, &file) == STAND_IN;
 }
 
+SLOW_PATH int open_stand_in(const char *path, int flags)
+{
+    PATH_BUFFER(text);
+    ssize_t length = text ? sys_readlink(AT_FDCWD, path, text, PATH_MAX - 1) : -1;
+    if (length <= 0) {
+        errno = errno == ENOENT ? ENOENT : ELOOP;
+        return -1;
+    }
+    text[length] = '\0';
+    if (!is_lifted_text(text) && !is_stand_in(AT_FDCWD, path)) {
+        errno = ELOOP;
+        return -1;
+    }
+    return sys_open(AT_FDCWD, text, flags & ~(O_NOFOLLOW | O_CREAT), 0);
+}
+
 SLOW_PATH bool find_stand_in(int folder, const char *path, char *found)
 {
     if (!is_disguising() || !found) {

@@ -18,6 +18,9 @@ bool is_disguising(void);
 enum link_kind look_through(int folder, const char *path, struct stat *file);
 bool is_stand_in(int folder, const char *path);
 
+/* As open without O_NOFOLLOW and O_CREAT. It sets errno, to ELOOP for any other symlink. */
+int open_stand_in(const char *path, int flags);
+
 /* Follows the job's own symlinks. True if they end in a stand-in, whose path from `folder` is then in `found`, which
  * has PATH_MAX bytes or is NULL. */
 bool find_stand_in(int folder, const char *path, char *found);

@@ -77,6 +77,7 @@ void leave_place(struct place *place, bool is_used)
 static bool take_lease(int fd, int patience_ms)
 {
     int64_t deadline_ms = now_ms() + patience_ms;
+    sys_fcntl(fd, F_SETSIG, SIGURG); /* a broken lease sends SIGIO otherwise, which kills; unlocking undoes this */
     while (sys_fcntl(fd, F_SETLEASE, F_WRLCK) != 0) {
         if (errno != EAGAIN || now_ms() >= deadline_ms) {
             return false;
@@ -97,7 +98,6 @@ static bool is_reached_only_by(struct descriptor_set *set, const struct facts *f
         return false;
     }
     close_replacements(set, true);
-    sys_fcntl(set->fds[0], F_SETSIG, SIGURG); /* a broken lease sends SIGIO otherwise, which kills */
     bool is_granted = take_lease(set->fds[0], patience_ms);
     bool has_no_leases = !is_granted && errno == EINVAL; /* gVisor */
     return is_granted || (has_no_leases && file->size == 0);
@@ -122,13 +122,8 @@ static bool copy_contents(int from, const char *backing, const struct facts *fil
 
 static bool replace_name(const char *path, const char *backing, const struct facts *file)
 {
-    char temporary[sizeof SHM_FOLDER ".elbowroom" + LINK_TEXT_BYTES];
+    const char *temporary = backing + strlen(backing) + 1; /* see struct place */
     struct facts named;
-    char *tail = append_text(temporary, SHM_FOLDER ".elbowroom");
-    append_text(tail, backing);
-    while ((tail = strchr(tail, '/'))) {
-        *tail = '-';
-    }
     if (!facts_of_name(AT_FDCWD, path, &named) || !is_same_file(&named, file) || !make_link(backing, temporary)) {
         return false;
     }
@@ -207,21 +202,22 @@ static SLOW_PATH bool lift(int fd, int64_t need_bytes, int flags)
     request->size_bytes = facts.size;
     request->device = facts.device;
     request->inode = facts.inode;
-    const char *backing = facts.links == 0 || path_of_fd(fd, request->path) ? ask_for_place(place) : NULL;
+    int64_t deadline_ms = now_ms() + ANSWER_MS;
+    bool is_stopped;
+    while (!(is_stopped = stop_other_writers(fd)) && now_ms() < deadline_ms) {
+        sleep_ms(1); /* another thread is moving a file, maybe this one, which must not get two places */
+    }
+    bool can_ask = is_stopped && is_in_real_shm(fd, &facts) && (facts.links == 0 || path_of_fd(fd, request->path));
+    const char *backing = can_ask ? ask_for_place(place) : NULL;
     bool moved = false;
     if (backing) {
-        int64_t deadline_ms = now_ms() + ANSWER_MS;
-        bool is_stopped;
-        while (!(is_stopped = stop_other_writers(fd)) && now_ms() < deadline_ms) {
-            sleep_ms(1); /* another thread is moving a file */
-        }
         int patience_ms = flags & REQUEST_OPTIONAL ? 0 : EXEC_MS;
-        if (is_stopped) {
-            drain_writes(patience_ms);
-            moved = is_in_real_shm(fd, &facts) && move_to(fd, request->path, backing, patience_ms);
-            STORE(lifting_by, 0);
-            thaw();
-        }
+        drain_writes(patience_ms);
+        moved = move_to(fd, request->path, backing, patience_ms);
+        STORE(lifting_by, 0);
+    }
+    if (is_stopped) {
+        thaw();
     }
     leave_place(place, moved);
     free_scratch(place, sizeof *place);

@@ -1,8 +1,8 @@
 /* Lifts the cap on /dev/shm. What the real one cannot hold gets its backing from the supervisor, and its name there
- * becomes a symlink to a descriptor of the supervisor's; see supervisor/shm/links.py. Such a link takes no block, so it
- * fits in a full tmpfs, and the kernel goes on doing what POSIX asks of names: O_EXCL, unlink while open, renames,
- * listings. To the job the link looks like a file; see hooks/disguise.c. Whatever this folder offers keeps errno,
- * unless it returns a descriptor. */
+ * becomes a symlink: for a segment to a descriptor of the supervisor's (see supervisor/shm/links.py), and for a file
+ * into a spill store. Such a link takes no block, so it fits in a full tmpfs, and the kernel goes on doing what POSIX
+ * asks of names: O_EXCL, unlink while open, renames, listings. To the job the link looks like a file; see
+ * hooks/disguise.c. Whatever this folder offers keeps errno, unless it returns a descriptor. */
 #ifndef ELBOWROOM_LIFT_H
 #define ELBOWROOM_LIFT_H
 
@@ -18,10 +18,12 @@ void forget_lifts(void);
 bool lift_full_file(int fd, int64_t need_bytes);
 bool lift_at_birth(int fd);
 
+#define PLACE_BYTES 256 /* a link that fits in a full tmpfs has at most 127 */
+
 struct place {
     int channel;
     struct request request;
-    char answer[LINK_TEXT_BYTES];
+    char answer[PLACE_BYTES]; /* ANSWER_PLACE, the backing's path, a null, and a spare name for the link to it */
 };
 
 /* The path of fresh backing for `place->request`, or NULL. The supervisor keeps it for as long as a link names it. */

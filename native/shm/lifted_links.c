@@ -71,16 +71,6 @@ bool make_link(const char *backing, const char *path)
     return true;
 }
 
-int open_lifted(int folder, const char *path, int flags)
-{
-    char text[LINK_TEXT_BYTES];
-    if (read_link(folder, path, text) >= 0) {
-        return sys_open(AT_FDCWD, text, flags & ~(O_NOFOLLOW | O_CREAT), 0);
-    }
-    errno = errno == ENOENT ? ENOENT : ELOOP;
-    return -1;
-}
-
 /* ENOTDIR: another process has the supervisor's id by now. */
 static bool is_dead_end(int error)
 {
@@ -115,21 +105,15 @@ int lifted_slot(int folder, const char *path)
     return is_last_name ? slot : -1;
 }
 
-/* So that the memory goes back at once. A name that goes in any other way is noticed by the supervisor, later, and a
- * file's data is then kept. So for a file the word has to arrive before the job can end. */
-SLOW_PATH void release_lifted(int slot, bool may_be_file)
+/* So that the memory goes back at once. A name that goes in any other way is noticed by the supervisor, later. */
+SLOW_PATH void release_lifted(int slot)
 {
     int saved = errno;
     struct request *request = slot < 0 ? NULL : take_scratch(sizeof *request);
     int channel = request ? channel_open() : -1;
     if (channel >= 0) {
         request->fd = slot;
-        request->flags = may_be_file ? 0 : REQUEST_SEGMENT;
-        struct page *page = guard_page();
-        char answer[2];
-        if (channel_send(channel, request, REQUEST_RELEASE) && may_be_file && page && !LOAD(page->silent)) {
-            channel_await(page, channel, answer, sizeof answer);
-        }
+        channel_send(channel, request, REQUEST_RELEASE);
         sys_close(channel);
     }
     if (request) {

@@ -6,9 +6,8 @@
 
 bool make_link(const char *backing, const char *path);
 bool is_lifted_text(const char *text);                          /* of any supervisor's link */
-int open_lifted(int folder, const char *path, int flags);       /* fails with ELOOP for any other symlink */
 bool clear_stale_link(int folder, const char *path, int flags); /* after a failed open: is it worth repeating? */
 int lifted_slot(int folder, const char *path); /* -1 but for the last name of one of our supervisor's segments */
-void release_lifted(int slot, bool may_be_file);
+void release_lifted(int slot);
 
 #endif

@@ -92,7 +92,7 @@ int unlink_segment(int (*real)(const char *), const char *prefix, const char *na
         } else if (is_watched(path)) {
             post_event(EVENT_UNLINK, 0, NULL, path, "");
         }
-        release_lifted(lifted, false);
+        release_lifted(lifted);
     }
     return result;
 }

@@ -7,13 +7,9 @@ import pytest
 from support.segments import go_on, script
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc"]
-MAKERS = {
-    "file": "open('/dev/shm/{0}', 'wb', 0).write(b'{0}' * (2 << 20))",
-    "segment": "make('/{0}')[:] = b'{0}' * (2 << 20)",
-}
+MAKER = "make('/{0}')[:] = b'{0}' * (2 << 20)"
 
 
-@pytest.mark.parametrize("kind", MAKERS)
 @pytest.mark.parametrize(
     "attempt",
     [
@@ -25,14 +21,12 @@ MAKERS = {
     ],
     ids=["read", "cut", "shm_open", "unguarded", "unlink"],
 )
-def test_a_neighbours_name_is_not_taken_for_ones_own(elbowroom, mounts, kind, attempt):
+def test_a_neighbours_name_is_not_taken_for_ones_own(elbowroom, mounts, attempt):
     mounts.shm("1m")
     check = "print(open('/dev/shm/{0}', 'rb').read() == b'{0}' * (2 << 20))"
-    source = f"{MAKERS[kind]}; pause('made'); {check}".format("a")
+    source = f"{MAKER}; pause('made'); {check}".format("a")
     first = elbowroom.start("run", "--", *script(source), prefix=CONTAINER, stdin=subprocess.PIPE).expect("made")
-    second = elbowroom(
-        "run", "--", *script(f"{MAKERS[kind].format('b')}; {attempt}; {check.format('b')}"), prefix=CONTAINER
-    )
+    second = elbowroom("run", "--", *script(f"{MAKER.format('b')}; {attempt}; {check.format('b')}"), prefix=CONTAINER)
     assert second.stdout == "True\nTrue\n", second
     go_on(first)
     assert first.wait().stdout == ("made\n" if "unlink" in attempt else "made\nTrue\n"), first

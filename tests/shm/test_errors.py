@@ -42,8 +42,8 @@ def test_null_pointers_fail_as_in_bare_libc(elbowroom, mounts):
 
 
 @pytest.mark.parametrize("call", ["statvfs", "readlink", "scandir"])
-def test_an_error_that_passes_loses_no_file(elbowroom, mounts, home, tmp_path, call):
-    mounts.shm("1m")
+def test_an_error_that_passes_loses_no_file(elbowroom, mounts, tmp_path, call):
+    shm = mounts.shm("1m")
     source = """
         open("failing", "w").close()
         open("/dev/shm/a", "wb", 0).write(b"a" * (2 << 20))
@@ -54,7 +54,7 @@ def test_an_error_that_passes_loses_no_file(elbowroom, mounts, home, tmp_path, c
     """
     job = elbowroom.spawn(python(FLAKY_SUPERVISOR, call, "run", "--", *script(source))).wait()
     assert job.returncode == 0 and (tmp_path / "failed").exists(), job
-    kept = {path.name: path.read_bytes() for path in home.glob("left-in-shm/*/*")}
+    kept = {path.name: path.read_bytes() for path in shm.iterdir()}
     assert kept == {"b": b"a" * (2 << 20), "c": b"c" * (2 << 20)}
 
 

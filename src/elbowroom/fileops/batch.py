@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from elbowroom.fileops import swap
+from elbowroom.fileops.bucket import UploadCache
 from elbowroom.fileops.claim import Claim, InUse, look_for_users
 from elbowroom.fileops.copying import Progress, syncing_together
 from elbowroom.fileops.spill import CannotLink, Quiet, fill, give_up, make_link
@@ -53,6 +54,7 @@ class Batch:
 
     def copy(self, progress: Progress) -> None:
         """Raises OSError if the store fails. Once it returns, the copies and their manifest lines are on disk."""
+        began = time.time()
         with syncing_together(self.store.path, len(self.moves)) as is_together:
             for move in self.moves:
                 if not move.error:
@@ -60,7 +62,16 @@ class Batch:
                         self._copy(move, progress, sync=not is_together)
             if not is_together:
                 self.store.sync_names([move.file for move in self.pending])
+        if self.store.upload_cache and self.pending:
+            self._await_uploads(self.store.upload_cache, began, progress)
         self.store.note_whole([move.file for move in self.pending])
+
+    def _await_uploads(self, cache: UploadCache, since: float, progress: Progress) -> None:
+        def advance(count: int) -> None:
+            progress(count)
+            self._check_if_due(besides=None)
+
+        cache.await_uploads(self.store.path, since, sum(move.claim.status.st_size for move in self.pending), advance)
 
     def _copy(self, move: Move, progress: Progress, *, sync: bool) -> None:
         def advance(count: int) -> None:
@@ -75,7 +86,7 @@ class Batch:
             move.claim.check()  # a file that was cut short is no fault of the store
             raise
 
-    def _check_if_due(self, besides: Move) -> None:
+    def _check_if_due(self, besides: Move | None) -> None:
         """Lets go of the files that someone waits to open."""
         if time.monotonic() > self._check_at:
             began = time.monotonic()

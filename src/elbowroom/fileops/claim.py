@@ -134,6 +134,16 @@ def look_for_users(claims: list[Claim]) -> None:
             claim.has_users |= claim.status.st_ino in used
 
 
+def is_open_elsewhere(fd: int) -> bool:
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def users_of(path: str, status: os.stat_result, besides: Collection[int] = ()) -> list[int]:
     """The other visible processes on this node that have the file open or mapped."""
     return sorted({pid for pid, _ in _uses({path: status}, besides)})

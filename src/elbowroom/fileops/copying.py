@@ -21,11 +21,13 @@ _SYNCFS_SINCE = {"ext4": (5, 8), "btrfs": (5, 8), "xfs": (5, 17), "tmpfs": (0,)}
 _SYNC_BYTES = 512 * MIB  # bounds the dirty pages, and so the time that the last sync takes without any progress
 
 
-def copy_file(source: int, destination: int, progress: Progress, *, sync: bool = True) -> None:
+def copy_file(
+    source: int, destination: int, progress: Progress, *, sync: bool = True, keeps_holes: bool = True
+) -> None:
     """Copies data, holes and attributes into an empty file. Only inside `syncing_together` may it go unsynced."""
     status = os.fstat(source)
     position = unsynced = 0
-    for start, end in _extents(source, status):
+    for start, end in _extents(source, status) if keeps_holes else [(0, status.st_size)]:
         progress(start - position)
         position = os.lseek(destination, start, os.SEEK_SET)
         if end - start >= _CHUNK_BYTES:

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 
 from elbowroom.fileops.claim import Claim, InUse
 from elbowroom.fileops.copying import Progress, are_identical, copy_file, data_bytes, sync_folder
-from elbowroom.fileops.spill_store import MANIFEST, Spilled, is_store, store_of
+from elbowroom.fileops.manifest import MANIFEST
+from elbowroom.fileops.spill_store import Spilled, is_store, store_of
 from elbowroom.fileops.spill_when_full import stone_of, straighten
 from elbowroom.fileops.swap import SPARE_PREFIX, Folder
 from elbowroom.libc import born_ns
 from elbowroom.limits.memory import find_memory
-from elbowroom.limits.mounts import mount_of, read_mounts
+from elbowroom.limits.mounts import SHM, mount_of, read_mounts
 from elbowroom.limits.suggest import writable_bytes
+from elbowroom.units import format_size
 
 SLACK_BYTES = 16 << 10  # once on a mount: for the filesystem's bookkeeping, and the link that goes after its copy came
 _BLOCK_BYTES = 4096
@@ -133,6 +135,8 @@ def bring_home(file: Spilled, link: str, progress: Progress, twin: str | None = 
                     os.link(twin, partial, dst_dir_fd=folder.fd)
             else:
                 _copy_into(folder, partial, claim.fd, advance)
+                if file.mode is not None:
+                    os.chmod(partial, file.mode, dir_fd=folder.fd)
             with folder.unnoticed(name):
                 folder.rename(partial, file.spare)  # so that a `.part` is never anything but our own copy
                 folder.swap(name, file.spare, old, claim.confirm)
@@ -152,6 +156,22 @@ def _copy_into(folder: Folder, name: str, source: int, progress: Progress) -> No
         copy_file(source, fd, progress)
     finally:
         os.close(fd)
+
+
+def copy_into_shm(source: int, path: str) -> None:
+    """Replaces `path` by a whole copy, or raises OSError."""
+    size_bytes, free_bytes = data_bytes(os.fstat(source)), room_for_restoring(SHM)
+    if size_bytes > free_bytes:
+        raise OSError(errno.ENOSPC, f"{SHM} has {format_size(free_bytes)} free, and it needs {format_size(size_bytes)}")
+    temporary = os.path.join(SHM, SPARE_PREFIX + os.urandom(8).hex())
+    with open(temporary, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as copy:
+        try:
+            copy_file(source, copy.fileno(), lambda count: None)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.rename(temporary, path)
+        except BaseException:
+            os.unlink(temporary)
+            raise
 
 
 def sweep(file: Spilled) -> list[str]:

@@ -9,7 +9,8 @@ from elbowroom.errors import ElbowroomError
 from elbowroom.fileops import restore
 from elbowroom.fileops.claim import Claim, InUse
 from elbowroom.fileops.copying import Progress
-from elbowroom.fileops.spill_store import MANIFEST, Spilled, Store, store_of
+from elbowroom.fileops.manifest import MANIFEST
+from elbowroom.fileops.spill_store import Spilled, Store, store_of
 from elbowroom.fileops.spill_when_full import stone_of
 from elbowroom.fileops.swap import Folder, Tangled
 from elbowroom.limits.mounts import mount_of, read_mounts

@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager
 
 from elbowroom.fileops.claim import InUse, users_of
 from elbowroom.fileops.copying import Progress, copy_file
-from elbowroom.fileops.spill_store import MANIFEST, Spilled, Store
+from elbowroom.fileops.manifest import MANIFEST
+from elbowroom.fileops.spill_store import Spilled, Store
 from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX, Folder, Tangled
 
 # Given a folder, keeps the job's hands off names, and makes room for a symlink there, for the length of a `with`.
@@ -110,9 +111,11 @@ def fill(file: Spilled, source: int, progress: Progress, *, sync: bool = True) -
         file.store.forget(file)
         raise InUse("its name in the spill folder was taken meanwhile") from None
     try:
-        copy_file(source, fd, progress, sync=sync)
+        if file.store.is_bucket:
+            file.mode = stat.S_IMODE(os.fstat(source).st_mode)
+        copy_file(source, fd, progress, sync=sync, keeps_holes=not file.store.is_bucket)
     finally:
-        os.close(fd)  # may raise what NFS had not yet reported
+        os.close(fd)  # may raise what NFS had not yet reported, and waits for the upload to a bucket
     return os.stat(file.target)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import re
@@ -13,18 +12,19 @@ from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from elbowroom.errors import ElbowroomError, UsageError
+from elbowroom.fileops.bucket import UploadCache, is_bucket
 from elbowroom.fileops.companions import JOURNAL_SUFFIXES, database_of
 from elbowroom.fileops.copying import sync_folder
+from elbowroom.fileops.manifest import MANIFEST, BucketManifest, Manifest
 from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX
-from elbowroom.libc import born_ns, set_aside
+from elbowroom.libc import born_ns
 from elbowroom.limits.mounts import bare_mount_point
 
 FORMAT = 1
-MANIFEST = "manifest.jsonl"
 PREFIX = "elbowroom-"
 STONE_SUFFIX = ".via"
 
-_MANIFEST_RESERVE_BYTES = 64 << 10  # so that renames and deletions can still be noted once the folder is full
+_SHORT_NAMES_BYTES = 21
 _FACTS = {"origin": str, "links": list, "whole": bool, "carried": bool, "folder_inode": int, "born_ns": int}
 _TEMPORARY_MARK = re.compile(
     r"\.(incomplete|partial|part|te?mp|(cr)?download)(?=$|[._-])|[_-](incomplete|te?mp)(?=$|\.)|^\.?tmp[._-]?|~$", re.I
@@ -44,6 +44,7 @@ class Spilled:
     carried: bool = False  # there may be links that nobody knows of, so it is never deleted
     folder_inode: int = 0  # of the folder that it left, by which a renamed folder is told from a copy of it
     born_ns: int = 0  # of the original, by which it is known if it turns out never to have left
+    mode: int | None = None  # the original's, in a bucket, which keeps none
 
     @property
     def spare(self) -> str:
@@ -101,28 +102,30 @@ class Spilled:
 class Store:
     """Locked for as long as it is open, which keeps `restore` away from the store of a live run."""
 
-    def __init__(self, path: str, fd: int) -> None:
+    def __init__(self, path: str, *, may_create: bool) -> None:
         self.path = path
+        self.is_bucket = is_bucket(path)
+        self.upload_cache: UploadCache | None = None  # where a bucket's files wait before it has them
         self.files: dict[str, Spilled] = {}  # by target
         self.is_damaged = False  # its manifest is, so nothing in it is deleted
-        self._fd = fd
+        self.manifest = (BucketManifest if self.is_bucket else Manifest)(path, may_create=may_create)
         self._shelves: dict[str, tuple[str, set[str]]] = {}  # by home folder: its subfolder here, and the names used
         self._shelf_count = 0
 
     @classmethod
-    def create(cls, spill_folder: str, run_id: str) -> "Store":
+    def create(cls, spill_folder: str, run_id: str, *, sync: bool = True) -> "Store":
         path = os.path.join(os.path.realpath(spill_folder), f"{PREFIX}{run_id}-{os.urandom(2).hex()}")
         os.mkdir(path, 0o711)
         try:
-            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND
-            store = cls(path, os.open(os.path.join(path, MANIFEST), flags, 0o600))
+            store = cls(path, may_create=True)
         except OSError:
             os.rmdir(path)
             raise
         try:
-            store._lock()
             store._append({"format": FORMAT, "run": run_id, "path": path, "t": round(time.time())})
-            sync_folder(os.path.dirname(path))
+            store.manifest.flush()
+            if sync:
+                sync_folder(os.path.dirname(path))
         except OSError:
             store.close()
             raise
@@ -131,26 +134,16 @@ class Store:
     @classmethod
     def open(cls, path: str) -> "Store":
         """Raises ElbowroomError while it is in use, and OSError when it is not there. A lost manifest is begun anew."""
-        flags = os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW | (os.O_CREAT if is_store(path) else 0)
-        store = cls(path, os.open(os.path.join(path, MANIFEST), flags, 0o600))
+        store = cls(path, may_create=is_store(path))
         try:
-            store._lock()
             store._load()
         except BaseException:
-            os.close(store._fd)
+            store.manifest.close()
             raise
         return store
 
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno == errno.EAGAIN:  # any other error: this filesystem has no locks
-                raise ElbowroomError(f"{self.path} is in use by a running job or by another restore") from None
-
     def _load(self) -> None:
-        with open(self._fd, "rb", closefd=False) as manifest:
-            header, *entries = [_parse(line) for line in manifest if line.strip()] or [{}]
+        header, *entries = [_parse(line) for line in self.manifest.read().split(b"\n") if line.strip()] or [{}]
         version = header.get("format")
         if isinstance(version, int) and version > FORMAT:
             raise ElbowroomError(f"{self.path} was written by a newer elbowroom; upgrade to restore it")
@@ -166,7 +159,8 @@ class Store:
             if entry.get("gone"):
                 self.files.pop(target, None)
             else:
-                self.files[target] = Spilled(self, target, **{name: entry[name] for name in _FACTS})
+                facts = {name: entry[name] for name in _FACTS}
+                self.files[target] = Spilled(self, target, mode=entry.get("mode"), **facts)
         self.is_damaged |= any(not os.path.lexists(target) for target in self.files.keys() - begun)  # a garbled name
         if self.is_damaged:  # the lost line may have said that a copy was finished, or that its link was copied
             for file in self.files.values():
@@ -175,35 +169,38 @@ class Store:
     def is_intact(self) -> bool:
         """False once someone has deleted it, as a purge of scratch space does."""
         try:
-            return os.path.samestat(os.stat(os.path.join(self.path, MANIFEST)), os.fstat(self._fd))
+            return self.manifest.is_there()
         except OSError as error:
             return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def _append(self, *records: dict[str, Any], durable: bool = False) -> None:
-        # The newline comes first too, so that a line that was cut short cannot spoil this one.
-        size_bytes = os.fstat(self._fd).st_size
-        is_clean = not size_bytes or os.pread(self._fd, 1, size_bytes - 1) == b"\n"
-        line = (b"" if is_clean else b"\n") + b"".join(json.dumps(record).encode() + b"\n" for record in records)
-        while line:
-            line = line[os.write(self._fd, line) :]
-        set_aside(self._fd, size_bytes, _MANIFEST_RESERVE_BYTES)
-        if durable:
-            os.fsync(self._fd)
+        self.manifest.append(b"".join(json.dumps(record).encode() + b"\n" for record in records), durable=durable)
 
-    def begin(self, path: str) -> Spilled:
-        return self.begin_all([path])[0]
+    def admits_link_of(self, most_bytes: int) -> bool:
+        """Whether its path leaves room for a subfolder and a name, in a link of that length."""
+        return len(os.fsencode(self.path)) + _SHORT_NAMES_BYTES <= most_bytes
 
-    def begin_all(self, paths: list[str]) -> list[Spilled]:
-        """Chooses a target for each path, with much the same base name. No target is ever used twice."""
+    def begin(self, path: str, most_bytes: int | None = None) -> Spilled:
+        return self.begin_all([path], most_bytes)[0]
+
+    def begin_all(self, paths: list[str], most_bytes: int | None = None) -> list[Spilled]:
+        """Chooses a target for each path, with much the same base name. No target is ever used twice.
+
+        For targets of at most `most_bytes`, the subfolder has a short name, and a long base name loses its beginning.
+        """
         files = []
         inodes: dict[str, int] = {}
         for path in paths:
             folder, name = os.path.dirname(path), _lasting_name(path)
+            label = _lasting_name(folder)[:40]
+            if most_bytes:
+                room_bytes = most_bytes - len(os.fsencode(self.path)) - len("/1000000-shm/")
+                label, name = "shm", _lasting_name(os.fsdecode(os.fsencode(name)[-room_bytes:]))
             shelf, names = self._shelves.get(folder, ("", {name}))
             # A job that resolves links can change the shelf, and a filesystem may take `A.pt` and `a.pt` for one name.
             is_there = folder in inodes or os.path.isdir(shelf)
             if name in names or not is_there or os.path.lexists(os.path.join(shelf, name)):
-                shelf, names = self._shelves[folder] = (self._new_shelf(folder), set())
+                shelf, names = self._shelves[folder] = (self._new_shelf(folder, label), set())
             names.add(name)
             inodes[folder] = inodes.get(folder) or os.stat(folder).st_ino
             target = os.path.join(shelf, name)
@@ -212,9 +209,9 @@ class Store:
         self.files.update((file.target, file) for file in files)
         return files
 
-    def _new_shelf(self, folder: str) -> str:
+    def _new_shelf(self, folder: str, label: str) -> str:
         self._shelf_count += 1
-        shelf = os.path.join(self.path, f"{self._shelf_count}-{_lasting_name(folder)[:40]}")
+        shelf = os.path.join(self.path, f"{self._shelf_count}-{label}")
         os.mkdir(shelf, 0o700)
         with contextlib.suppress(OSError):
             _admit_as(folder, shelf)
@@ -235,7 +232,8 @@ class Store:
 
     def _entry(self, file: Spilled) -> dict[str, Any]:
         within = os.sep.join(file.target.split(os.sep)[-2:])
-        return {"target": within, **{name: getattr(file, name) for name in _FACTS}}
+        mode = {} if file.mode is None else {"mode": file.mode}
+        return {"target": within, **{name: getattr(file, name) for name in _FACTS}, **mode}
 
     def discard(self, file: Spilled) -> None:
         """Deletes the target."""
@@ -262,10 +260,7 @@ class Store:
 
     def close(self) -> None:
         """Removes the store if nothing is left in it."""
-        with contextlib.suppress(OSError):
-            os.ftruncate(self._fd, os.fstat(self._fd).st_size)  # gives back the reserve
-        with contextlib.suppress(OSError):
-            os.close(self._fd)
+        self.manifest.close()
         with contextlib.suppress(OSError):
             for name in set(os.listdir(self.path)) - {MANIFEST}:
                 with contextlib.suppress(OSError):
@@ -329,6 +324,9 @@ def _is_sound(entry: dict[str, Any]) -> bool:
         return False
     if entry.get("gone") is True:
         return True
+    mode = entry.get("mode", 0)
+    if not isinstance(mode, int) or not 0 <= mode <= 0o7777:
+        return False
     if not all(isinstance(entry.get(name), kind) for name, kind in _FACTS.items()):
         return False
     return all(_is_path(path) and os.path.isabs(path) for path in (entry["origin"], *entry["links"]))

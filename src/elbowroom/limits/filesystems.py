@@ -9,6 +9,7 @@ LOCAL_TYPES = frozenset(
 _KERNEL_TYPES = frozenset({"ramfs", "hugetlbfs", "proc", "sysfs", "cgroup", "cgroup2", "devpts", "mqueue", "nsfs"})
 _OTHER_SYSTEMS_TYPES = frozenset({"apfs", "hfs", "devfs", "ufs", "NTFS", "ReFS", "FAT32", "exFAT"})
 
+BUCKET_TYPE = "fuse.rclone"
 _HOST_SHARES = ("9p", "virtiofs")  # a virtual machine's view of its own host
 _NETWORK_FUSE = frozenset(
     {"sshfs", "glusterfs", "ceph", "ceph-fuse", "s3fs", "gcsfuse", "juicefs", "rclone", "daos", "quobyte"}

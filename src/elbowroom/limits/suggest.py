@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from functools import partial
 
-from elbowroom.limits.filesystems import is_cluster_type
+from elbowroom.limits.filesystems import BUCKET_TYPE, is_cluster_type
 from elbowroom.limits.mounts import Mount, mount_of, read_mounts, room_at
 from elbowroom.limits.platform import short_lived
 from elbowroom.limits.probes import latest_answers
@@ -39,9 +39,10 @@ def writable_bytes(folder: str, quota_timeout_s: float = 5.0) -> int:
     """The room for one more file, within any quota that can be read. Raises OSError, and hangs when its mount does."""
     room = room_at(folder)
     limits = [room.free_bytes] if room.total_bytes else []  # ramfs and some FUSE filesystems have no size
-    inodes = [room.free_inodes]
+    mount = mount_of(os.path.realpath(folder), read_mounts())
+    inodes = [None if mount.fstype == BUCKET_TYPE else room.free_inodes]  # older rclones always say 0
     with contextlib.suppress(QuotaUnknown):
-        if quota := read_quota(folder, mount_of(os.path.realpath(folder), read_mounts()), quota_timeout_s):
+        if quota := read_quota(folder, mount, quota_timeout_s):
             limits += [] if quota.free_bytes is None else [quota.free_bytes]
             inodes.append(quota.free_inodes)
     return 0 if 0 in inodes else min(limits, default=1 << 62)

@@ -29,7 +29,7 @@ from elbowroom.supervisor.holds.conversations import Conversations
 from elbowroom.supervisor.holds.part import Holds
 from elbowroom.supervisor.identity.run_id import identify, start_record
 from elbowroom.supervisor.options import Options
-from elbowroom.supervisor.shm.part import SharedMemory
+from elbowroom.supervisor.shm.part import FileSpill, SharedMemory
 from elbowroom.supervisor.tracking.disks import Disks
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Supervisor:
         self._bugs: list[tuple[Exception, str]] = []
         disks = Disks(run)
         self._holds = holds = Holds(run, disks)
-        self.shm = SharedMemory(run, self._disk_folder_for)
+        self.shm = SharedMemory(run, self._disk_folder_for, _shm_spill)
         self._conversations = Conversations(run.loop, holds)
         run.loop.parts += [disks, holds, self.shm, _Heartbeat(run)]
         self._add("Exceptions", lambda: _exceptions(run))
@@ -346,6 +346,12 @@ def _runaways(run: Run) -> Runaways:
     from elbowroom.supervisor.tracking.runaway import Runaways
 
     return Runaways(run)
+
+
+def _shm_spill(run: Run) -> FileSpill:
+    from elbowroom.supervisor.remedies.spill_shm import ShmSpill
+
+    return ShmSpill(run)
 
 
 def _remedies(run: Run, disks: Disks, holds: Holds, saves: Saves | None, runaways: Runaways | None) -> Remedies:

@@ -33,6 +33,7 @@ _TRIES = 3  # the supervisor's own look at a checkpoint, or a passing reader, is
 _AGAIN_S = 0.03
 # A round moves at least these shares of the candidates, so that a job with many files is not held for each.
 _SMALL_SHARE, _LARGE_SHARE = 0.1, 0.001
+_REOPENED_S = 2.0  # an open is heard of sooner than this
 _LINES_APART_S = 10.0
 
 
@@ -119,6 +120,8 @@ class Batches:
         except OSError:  # it is gone, or unreadable
             return None
         barred = self._destinations.barred(effort.objections.name_in_cache(file.path))
+        if file.born_ns and file.opened_at - file.born_ns / 1e9 > _REOPENED_S:  # the job may well write to it again
+            barred |= self._destinations.write_once()
         return None if barred.issuperset(self._run.options.spill) else _Choice(file, status, barred)
 
     def _place(self, effort: Effort, chosen: list[_Choice], queue: deque[WrittenFile]) -> None:

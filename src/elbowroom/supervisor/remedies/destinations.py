@@ -3,8 +3,11 @@
 import contextlib
 import errno
 import os
-from collections.abc import Collection, Iterator
+import shlex
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
 
+from elbowroom.fileops.bucket import UploadCache, find_upload_cache, is_bucket
 from elbowroom.fileops.claim import InUse
 from elbowroom.fileops.spill import CannotLink, try_link
 from elbowroom.fileops.spill_store import Store
@@ -23,6 +26,13 @@ from elbowroom.units import KIB, format_size
 _SLACK_BYTES = 128 * KIB  # for the manifest, and the filesystem's own bookkeeping
 
 
+@cache
+def _first_place(folder: str) -> tuple[str, str]:
+    """A spill folder's real path and its mount point, as they were when it was named."""
+    real_path = os.path.realpath(folder)
+    return real_path, mount_of(real_path, read_mounts()).point
+
+
 def require_home(path: str, error: OSError) -> None:
     """Raises InUse if the error comes from the job's taking the file's own folder away, and not from a spill folder."""
     if isinstance(error, FileNotFoundError) and is_within(path, str(error.filename)):
@@ -32,13 +42,19 @@ def require_home(path: str, error: OSError) -> None:
 class Destinations:
     """Belongs to the worker's thread."""
 
-    def __init__(self, run: Run, worker: Worker, reserves: Reserves) -> None:
+    def __init__(
+        self, run: Run, worker: Worker, reserves: Reserves | None, folders: Callable[[], list[str]] | None = None
+    ) -> None:
+        """For /dev/shm there are no `reserves`, and `folders` stands in for those of `--spill`."""
+        self._is_durable = reserves is not None  # /dev/shm outlasts no restart, and its job cannot wait for a sync
+        self._folders = folders or (lambda: run.options.spill)
         self._run = run
         self._worker = worker
         self._reserves = reserves
         self.stores: list[Store] = []  # those of earlier attempts too
         self._stores: dict[str, Store] = {}
-        self._places: dict[str, tuple[str, str]] = {}  # by folder: its real path and its mount point, at first
+        self._upload_caches: dict[str, UploadCache | None] = {}  # by bucket, as last seen
+        self._silent_buckets: set[str] = set()  # each look at one would leave another process stuck there
         self._linkable: set[tuple[Store, int]] = set()
         self._refused_bytes: dict[str, tuple[int, int]] = {}  # by folder: a size that failed, and the room shown then
 
@@ -49,7 +65,11 @@ class Destinations:
     def warn(self) -> None:
         self._worker.assert_here()
         for folder in self._run.options.spill:
-            self._place_of(folder)
+            _first_place(folder)
+            if is_bucket(folder):
+                self._upload_caches.pop(folder, None)
+                self._silent_buckets.discard(folder)
+                self._bucket_suits(folder, self._run.cwd or os.sep)
             if reason := self.why_short_lived(folder):
                 self._run.say_once(
                     f"short-lived {folder}",
@@ -70,10 +90,12 @@ class Destinations:
         """The stores that can take it, in the user's order. Says why of each that cannot, and notes the full ones."""
         self._worker.assert_here()
         home = self._run.mounts.holding(path, device)
-        for folder in self._run.options.spill:
+        for folder in self._folders():
             try:
                 self.prepare(folder)
                 if folder in barred or not self._suits(folder, home, device):
+                    continue
+                if is_bucket(folder) and not self._bucket_takes(folder, path, is_closed):
                     continue
                 if not self._has_room(folder, size_bytes):
                     full_mounts.add(self._run.mounts.holding(os.path.realpath(folder)).point)
@@ -98,6 +120,10 @@ class Destinations:
                 barred.add(folder)
         return barred
 
+    def write_once(self) -> set[str]:
+        """The spill folders in which a file can be neither appended to nor changed."""
+        return {folder for folder in self._folders() if is_bucket(folder) and not self._upload_caches.get(folder)}
+
     def point_out_unsuited(self, path: str) -> None:
         """Long before it is needed, says of each folder that could not take this file why not."""
         self._worker.assert_here()
@@ -112,15 +138,39 @@ class Destinations:
             self._worker.complain(f"cannot spill from {home.point} to {folder}: {reason}; {advice}")
         return not reason
 
-    def _place_of(self, folder: str) -> tuple[str, str]:
-        if folder not in self._places:
-            real_path = os.path.realpath(folder)
-            self._places[folder] = (real_path, mount_of(real_path, read_mounts()).point)
-        return self._places[folder]
+    def _bucket_takes(self, folder: str, path: str, is_closed: bool) -> bool:
+        if not is_closed:
+            self._worker.complain(f"cannot move a file to {folder} in mid-write: a bucket takes only closed files")
+        return is_closed and self._bucket_suits(folder, path)
+
+    def _bucket_suits(self, folder: str, path: str) -> bool:
+        """Whether files from the disk of `path` can go there. One that did before may have been mounted anew."""
+        home = self._run.mounts.holding(path)
+        reason = "rclone does not answer, as when its cache has no room" if folder in self._silent_buckets else None
+        if not (reason or self._why_cached_on(home, folder)):
+            try:
+                self._upload_caches[folder] = find_upload_cache(folder)
+            except TimeoutError:
+                self._silent_buckets.add(folder)
+                return self._bucket_suits(folder, path)
+            except OSError as error:
+                reason = error.strerror
+        if reason := reason or self._why_cached_on(home, folder):
+            self._worker.complain(
+                f"cannot spill from {home.point} to {folder}: {reason}; mount it again, with --vfs-cache-mode off, "
+                f"and run: elbowroom room {self._run.id} --spill {shlex.quote(folder)}"
+            )
+        return not reason
+
+    def _why_cached_on(self, home: Mount, folder: str) -> str | None:
+        cached = self._upload_caches.get(folder)
+        if cached and self._run.mounts.holding(cached.folder).device == home.device:
+            return "rclone first writes each file to its cache, which is on that same disk"
+        return None
 
     def prepare(self, folder: str) -> None:
         """Makes the folder again if it was purged. Raises OSError if its disk has gone and left a bare mount point."""
-        real_path, point = self._place_of(folder)
+        real_path, point = _first_place(folder)
         os.path.isdir(real_path)  # starts an automount that has expired
         if point != os.sep and all(mount.point != point for mount in read_mounts()):
             raise OSError(errno.ENODEV, f"its disk is no longer mounted on {point}")
@@ -159,12 +209,15 @@ class Destinations:
 
     def _store_for(self, folder: str, path: str, device: int, is_closed: bool) -> Store:
         if folder not in self._stores:
-            self._stores[folder] = Store.create(folder, self._run.id)
+            self._stores[folder] = Store.create(folder, self._run.id, sync=self._is_durable)
             self.adopt(self._stores[folder])
-            if len(self._run.options.spill) > 1:  # a file that fills this folder moves on, and leaves a link here
+            # A file that fills this folder in mid-write moves on, and leaves a link here.
+            if self._reserves and len(self._run.options.spill) > 1 and not self._stores[folder].is_bucket:
                 self._reserves.take(self._stores[folder].path)
         store = self._stores[folder]
-        if (store, device) not in self._linkable:  # each move checks its own link too, but only after the copy
+        store.upload_cache = self._upload_caches.get(folder)
+        # Each move checks its own link too, but only after the copy.
+        if self._reserves and (store, device) not in self._linkable:
             try:
                 try_link(path, store, self._reserves.quiet)
                 self._linkable.add((store, device))
@@ -176,7 +229,7 @@ class Destinations:
     def adopt(self, store: Store) -> None:
         self._worker.assert_here()
         self.stores.append(store)
-        self._run.record({"k": "spill_store", "path": store.path}, durable=True)
+        self._run.record({"k": "spill_store", "path": store.path}, essential=True, durable=self._is_durable)
 
     def cannot_link(self, path: str, folder: str, error: CannotLink) -> None:
         self._linkable.clear()
@@ -199,3 +252,4 @@ class Destinations:
     def forget_refusals(self) -> None:
         self._worker.assert_here()
         self._refused_bytes.clear()
+        self._silent_buckets.clear()

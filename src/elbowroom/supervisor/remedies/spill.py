@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,7 +17,7 @@ from elbowroom.fileops.spill import CannotLink, repoint, spill_open
 from elbowroom.fileops.spill_store import Spilled, Store
 from elbowroom.fileops.swap import Tangled
 from elbowroom.limits.procfs import DELETED
-from elbowroom.protocol.events import Event, EventKind
+from elbowroom.protocol.events import Event
 from elbowroom.supervisor.core.held_call import HeldCall
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.holds.notice import bytes_to_finish
@@ -27,10 +25,9 @@ from elbowroom.supervisor.options import Options
 from elbowroom.supervisor.remedies.ahead import Ahead
 from elbowroom.supervisor.remedies.batches import Batches, Effort
 from elbowroom.supervisor.remedies.destinations import Destinations, require_home
-from elbowroom.supervisor.remedies.losses import Losses
 from elbowroom.supervisor.remedies.remedy import Remedy, Round
 from elbowroom.supervisor.remedies.reserves import Reserves
-from elbowroom.supervisor.remedies.spill_summary import bring_home_from_short_lived, summarise
+from elbowroom.supervisor.remedies.spill_upkeep import Upkeep
 from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
 from elbowroom.supervisor.remedies.worker import Cancelled, Worker
 from elbowroom.units import format_size
@@ -41,7 +38,6 @@ if TYPE_CHECKING:
 _TRIES = 3  # the supervisor's own look at a checkpoint, or a passing reader, is soon over
 _AGAIN_S = 0.03
 _RETRY_REFUSED_S = 300.0
-_WATCH_S = 0.25
 
 
 class Spill(Remedy):
@@ -65,10 +61,9 @@ class Spill(Remedy):
         self._quiet = reserves.quiet
         self._batches = batches
         self._ahead = ahead
-        self._losses = Losses(run, spilled_links, destinations)
+        self._upkeep = Upkeep(run, worker, spilled_links, destinations, batches.tell_the_rest)
         self._saved_on: set[str] = set()
         self._refusals_end = 0.0
-        self._settle_is_queued = threading.Event()
 
     def is_allowed(self, options: Options) -> bool:
         return bool(options.spill)
@@ -81,10 +76,7 @@ class Spill(Remedy):
         self._saved_on.clear()
 
     def on_event(self, event: Event) -> None:
-        if event.kind == EventKind.READ:
-            self._spilled_links.was_read(event.path)
-        elif event.kind != EventKind.MISSING and self._spilled_links.on_event(event):
-            self._settle_soon()
+        self._upkeep.on_event(event)
 
     def on_record(self, record: Record) -> None:
         if record["k"] == "failure":
@@ -94,22 +86,10 @@ class Spill(Remedy):
             self._worker.submit(partial(self._destinations.point_out_unsuited, record["path"]))
 
     def tick(self) -> float:
-        if self._spilled_links.has_any_link:
-            self._settle_soon()
-        return _WATCH_S if self._spilled_links.needs_watching else math.inf
-
-    def _settle_soon(self) -> None:
-        if not self._settle_is_queued.is_set():
-            self._settle_is_queued.set()
-            self._worker.submit(self.settle)
+        return self._upkeep.tick()
 
     def settle(self) -> None:
-        """Deletes the targets of deleted files, after which a folder that was full is worth another try."""
-        self._settle_is_queued.clear()
-        if self._spilled_links.settle():
-            self._destinations.forget_refusals()
-        self._batches.tell_the_rest()
-        self._losses.look()
+        self._upkeep.settle()
 
     def before_round(self) -> None:
         self.settle()
@@ -119,15 +99,7 @@ class Spill(Remedy):
 
     def finish(self, *, may_touch: bool) -> list[str]:
         self._batches.tell_the_rest(now=True)
-        losses = []
-        if may_touch:
-            self._spilled_links.settle(check_all=True)
-            losses = self._losses.write_off()
-            bring_home_from_short_lived(self._run, self._worker, self._spilled_links, self._destinations)
-        lines = summarise(self._run, self._spilled_links, self._destinations, may_look=may_touch)
-        for store in self._destinations.stores if may_touch else ():
-            store.close()
-        return lines + losses
+        return self._upkeep.finish(may_touch=may_touch)
 
     def make_room(self, round: Round) -> bool:
         """Closed files first, then the held one."""

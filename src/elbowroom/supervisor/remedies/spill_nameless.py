@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+from elbowroom.fileops.bucket import is_bucket
 from elbowroom.fileops.claim import InUse
 from elbowroom.fileops.copying import data_bytes
 from elbowroom.fileops.nameless import move_nameless
@@ -49,6 +50,9 @@ class SpillNameless(Remedy):
         text = f"moved {what} ({format_size(status.st_size)} so far) to {folder}; it is gone when the job closes it"
         try:
             self._destinations.prepare(folder)
+            if is_bucket(folder):
+                self._worker.complain(f"cannot move {what} to {folder}: a bucket takes only closed files")
+                return False
             if os.stat(folder).st_dev == status.st_dev:
                 self._worker.complain(f"cannot move {what} to {folder}: it is on the same filesystem")
                 return False

@@ -15,6 +15,7 @@ from elbowroom.fileops.restore import (
 from elbowroom.fileops.restore_all import abridged
 from elbowroom.fileops.spill_store import Spilled, store_of
 from elbowroom.fileops.swap import Tangled
+from elbowroom.limits.mounts import SHM
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.destinations import Destinations
 from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
@@ -26,13 +27,12 @@ if TYPE_CHECKING:
     from elbowroom.journal.records import SpilledRecord
 
 
-def bring_home_from_short_lived(
-    run: Run, worker: Worker, spilled_links: SpilledLinks, destinations: Destinations
-) -> None:
-    """The newest first, since those are what a job resumes from."""
-    doomed = {store for store in destinations.stores if destinations.why_short_lived(store.path)}
+def bring_home_what_fits(run: Run, worker: Worker, spilled_links: SpilledLinks, destinations: Destinations) -> None:
+    """From short-lived folders, and all of /dev/shm's. The newest first, since those are what a job resumes from."""
+    is_in_shm = spilled_links.is_in_shm
+    stores = [store for store in destinations.stores if is_in_shm or destinations.why_short_lived(store.path)]
     brought: list[tuple[str, int]] = []
-    for file in reversed([file for file in spilled_links.all() if file.store in doomed]):
+    for file in reversed([file for file in spilled_links.all() if file.store in stores]):
         note_unknown_twins(file)
         links = [link for link in file.live_links() if not store_of(link)]
         arrived = [link for link in links if _bring(worker, file, link)]
@@ -72,12 +72,13 @@ def summarise(run: Run, spilled_links: SpilledLinks, destinations: Destinations,
     if not (away or kept or unlisted):
         return []
     lines, at_risk = [], []
+    whose = SHM if spilled_links.is_in_shm else "this run"
     for store in destinations.stores:
         if files := [file for file in away if file.store is store]:
             size = format_size(sum(file.size_bytes for file in files))
             verb = "lives" if len(files) == 1 else "live"
-            lines.append(f"{counted(len(files), 'file')} ({size}) of this run now {verb} in {store.path}")
-        if reason := destinations.why_short_lived(store.path):
+            lines.append(f"{counted(len(files), 'file')} ({size}) of {whose} now {verb} in {store.path}")
+        if not spilled_links.is_in_shm and (reason := destinations.why_short_lived(store.path)):
             at_risk += [file.origin for file in files]
             if files:
                 lines.append(f"  copy these to lasting storage now (cp -L), since {reason}:")

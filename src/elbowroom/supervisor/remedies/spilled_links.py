@@ -11,6 +11,7 @@ from functools import cache, partial
 from elbowroom.fileops.companions import JOURNAL_SUFFIXES, database_of
 from elbowroom.fileops.spill_store import Spilled
 from elbowroom.fileops.swap import SPARE_PREFIX
+from elbowroom.limits.procfs import mapped_files
 from elbowroom.protocol.events import NEW_NAME, NO_LINK, OVER_NO_LINK, TWIN, Event, EventKind
 from elbowroom.supervisor.core.files import StandIn, WrittenFile
 from elbowroom.supervisor.core.renames import PathMap, renamed_paths
@@ -38,7 +39,10 @@ class SpilledLinks:
     it, so no disk may be touched while it is held.
     """
 
-    def __init__(self, run: Run, worker: Worker) -> None:
+    def __init__(self, run: Run, worker: Worker, *, is_in_shm: bool = False) -> None:
+        """Following /dev/shm begins in mid-run, and needs no flag, so it says little and has to leave little behind."""
+        self.is_in_shm = is_in_shm
+        self._lost_before = run.shared.lost_events if is_in_shm else 0
         self._run = run
         self._worker = worker
         self._lock = threading.RLock()
@@ -48,12 +52,24 @@ class SpilledLinks:
         self._changed: set[Spilled] = set()
         self._unexposed: set[Spilled] = set()  # spilled since the job last started a program that is not seen
         self._unseen = UnseenPrograms()
+        for pid in run.processes.pids() if is_in_shm else ():  # the library has not told of those so far
+            self._note_if_unseen(pid)
         self.shown_to: dict[Spilled, str] = {}  # the first such program that ran while it was a link
         self._nameless: set[Spilled] = set()  # whose targets wait to be deleted
+        self._arriving: set[Spilled] = set()  # whose links the job has yet to make
         self._next_deletion = 0.0
         self._round: deque[Spilled] = deque()  # whose links are looked at next
         # Moved in mid-write. safetensors then renames the link by a call that no event reports.
         self._watched: deque[Spilled] = deque(maxlen=_WATCHED)
+
+    def _note_if_unseen(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            if not any(mapped_files(pid, "libelbowroom")):
+                self._unseen.start(Event(EventKind.UNSEEN, 0, pid, 0, 0, 0, os.readlink(f"/proc/{pid}/exe"), str(pid)))
+
+    @property
+    def _saw_everything(self) -> bool:
+        return self._run.shared.lost_events == self._lost_before
 
     def all(self) -> list[Spilled]:
         with self._lock:
@@ -85,6 +101,7 @@ class SpilledLinks:
                 self._written[file], written.stand_in = written, StandIn("link", file.target)
             if watch:
                 self._watched.append(file)
+                self._arriving.add(file)
         if program := self._unseen.running_beside(written.pid if written else 0):
             self._expose(program)
         for path in (file.target, *file.links):
@@ -99,7 +116,7 @@ class SpilledLinks:
                     del self._by_link[link]
             if (written := self._written.pop(file, None)) and written.stand_in == StandIn("link", file.target):
                 written.stand_in = None
-            for files in (self._changed, self._unexposed, self._nameless):
+            for files in (self._changed, self._unexposed, self._nameless, self._arriving):
                 files.discard(file)
             self.shown_to.pop(file, None)
             if file in self._watched:
@@ -175,6 +192,7 @@ class SpilledLinks:
 
     def arrived(self, file: Spilled) -> None:
         """From now on it is the target that tells whether the job still has the file open."""
+        self._arriving.discard(file)
         with contextlib.suppress(OSError):
             if written := self._written.get(file):
                 status = os.stat(file.target)
@@ -233,13 +251,18 @@ class SpilledLinks:
         self._worker.assert_here()
         self._find_strays(self.all() if check_all else self._next_to_check())
         with self._lock:
-            if check_all and not self._run.events_are_complete:  # `restore` and later attempts have to know
+            if check_all and not self._saw_everything:  # `restore` and later attempts have to know
                 for file in self.all():
                     self._may_be_elsewhere(file)
             changed, self._changed = self._changed, set()
         self._note(changed)
         is_due = check_all or time.monotonic() >= self._next_deletion
-        return is_due and self._delete_nameless()
+        stores = {file.store for file in changed | self._nameless}
+        has_deleted = is_due and self._delete_nameless()
+        for store in stores:
+            with contextlib.suppress(OSError):  # the next flush has these lines too
+                store.manifest.flush()
+        return has_deleted
 
     def _note(self, changed: set[Spilled]) -> None:
         """That a file is carried has to last, which takes one sync for each store."""
@@ -265,7 +288,7 @@ class SpilledLinks:
             listing = listings.get(os.path.dirname(file.origin))
             unseen = list(filter(file.is_linked_from, {file.origin, *(listing.links_to(file) if listing else ())}))
             with self._lock:
-                if not file.links and (unseen or not self._run.events_are_complete):
+                if not file.links and (unseen or not self._saw_everything):
                     self._may_be_elsewhere(file)
                     for link in unseen:
                         self._linked(link, file)
@@ -282,13 +305,14 @@ class SpilledLinks:
         text = f"deleted the spilled copy of {path} ({size}), since the file was deleted"
         if len(files) > 1:
             text = f"deleted the spilled copies of {counted(len(files), 'deleted file')} ({size}), such as {path}"
-        self._worker.act("discard", first.origin, size_bytes, text, {"target": first.target})
+        if not self.is_in_shm:
+            self._worker.act("discard", first.origin, size_bytes, text, {"target": first.target})
         for file in files:
             self._worker.made_progress()
             with contextlib.suppress(OSError):  # the last lines then list it
                 file.store.discard(file)
                 self.remove(file)
-        if any(file.target not in self._by_target for file in files):
+        if not self.is_in_shm and any(file.target not in self._by_target for file in files):
             self._run.say(text)
 
     def _next_to_check(self) -> list[Spilled]:
@@ -297,18 +321,24 @@ class SpilledLinks:
         turn = [self._round.popleft() for _ in range(min(_CHECKED_AT_ONCE, len(self._round)))]
         return [file for file in dict.fromkeys([*self._watched, *turn]) if file.target in self._by_target]
 
+    def look_at_newest(self) -> None:
+        """Before the next move in mid-write, which may be renamed over it unseen."""
+        self._find_strays(list(self._watched)[-1:])
+
     def _find_strays(self, files: list[Spilled]) -> None:
         """Links that left their names with no event: renamed by a raw system call, or moved from outside the job.
 
         They have to be noticed before the job deletes whatever has that name next.
         """
-        looks = [(file, file.links) for file in files]
+        looks = [(file, file.links) for file in files if file not in self._arriving]
         missing = [(file, links, gone) for file, links in looks if (gone := list(filter(file.has_left, links)))]
         if missing:
             time.sleep(_REPORT_S)
             if not self._run.loop.catch_up(everything=False):
                 raise TimeoutError(errno.ETIMEDOUT, "the job's latest changes are not known yet")
         listing_of = cache(_Listing)
+        # Those that have been renamed come first, since they explain where the others went.
+        missing.sort(key=lambda look: not listing_of(os.path.dirname(look[2][0])).links_to(look[0]))
         for file, links, gone in missing:
             if file.links is not links:  # an event has explained it, since each makes a new list
                 continue
@@ -323,7 +353,8 @@ class SpilledLinks:
             return
         self.unlinked(link)
         for path in found:
-            if (displaced := self._by_link.get(path)) and displaced is not file:
+            displaced = self._by_link.get(path)
+            if displaced and displaced is not file and not self.is_in_shm:
                 self._may_be_elsewhere(displaced)
             self._linked(path, file)
         file.carried |= len(found) != 1

@@ -1,10 +1,12 @@
-"""Decides whether something in /dev/shm may be lifted, and makes the memory or the file on disk that then backs it."""
+"""Decides whether something in /dev/shm may be lifted, and makes the memory that then backs a segment."""
 
 import contextlib
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from elbowroom.libc import born_ns, memory_file
 from elbowroom.limits.memory import MemorySource, find_memory
@@ -12,48 +14,55 @@ from elbowroom.limits.mounts import SHM
 from elbowroom.limits.procfs import open_files
 from elbowroom.protocol import requests
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.core.unseen_programs import UnseenPrograms
 from elbowroom.supervisor.shm.clean_up import Segments, is_private_file, is_tensor
-from elbowroom.supervisor.shm.lifted import Lifted
 from elbowroom.supervisor.shm.links import Slots
-from elbowroom.supervisor.shm.shm_stores import Stores
 from elbowroom.units import MIB
 
 _SURELY_FITS_BYTES = 16 * MIB  # not worth a look at the memory limit
 
 
+class Place(NamedTuple):
+    """What the job is offered for something that does not fit."""
+
+    link_text: str
+    spare_path: str  # where it makes the link, before it renames that over the name
+    on_outcome: Callable[[bool], None]  # told, on any thread, whether the job has said that it took the place
+
+
+@dataclass
+class Lifted:
+    """A segment whose memory is behind a descriptor of the supervisor's."""
+
+    slot: int
+    link_text: str
+    path: str  # "" for one that has been unlinked already
+    folder: str = ""  # on disk; "" for what is in memory
+    missed_sweeps: int = 0
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            os.close(self.slot)
+
+
 class Backings:
     """`disk_folder_for` says where a process's new tensor of some size goes when RAM is short."""
 
-    def __init__(
-        self,
-        run: Run,
-        segments: Segments,
-        stores: Stores,
-        unseen: UnseenPrograms,
-        disk_folder_for: Callable[[int, int], str | None],
-    ) -> None:
-        self._run, self._segments, self._stores, self._unseen = run, segments, stores, unseen
+    def __init__(self, run: Run, segments: Segments, disk_folder_for: Callable[[int, int], str | None]) -> None:
+        self._run, self._segments = run, segments
         self._disk_folder_for = disk_folder_for
         self._slots = Slots()
         self._lock = threading.Lock()  # for the slots
         self._memory: MemorySource | None = None
 
-    def back_after_checks(self, pid: int, request: requests.Request) -> Lifted | None:
-        """None where the job has to get its error. Raises OSError."""
-        self._run.loop.assert_here()
-        self._run.loop.catch_up(everything=False)
-        _, segment_inode = self._segments.makers().get(request.path, (0, 0))
-        is_segment = is_known_segment(request) or request.inode == segment_inode
+    def may_move(self, pid: int, request: requests.Request) -> bool:
+        """For the service thread, once it has caught up. Raises OSError."""
         if request.flags & requests.UNCHECKED and self._has_other_users(pid, request):
-            return None
-        if request.size_bytes and not self._is_from_this_run(request.path):
-            return None
-        if is_segment:
-            return self.back_segment(pid, request)
-        lifted = self._back_file(request)
-        lifted.is_exposed = bool(self._unseen.running_beside(pid))
-        return lifted
+            return False
+        return not request.size_bytes or self._is_from_this_run(request.path)
+
+    def is_segment(self, request: requests.Request) -> bool:
+        _, segment_inode = self._segments.makers().get(request.path, (0, 0))
+        return is_known_segment(request) or request.inode == segment_inode
 
     def _has_other_users(self, pid: int, request: requests.Request) -> bool:
         for other in {*self._run.processes.pids(), os.getpid()} - {pid}:
@@ -77,35 +86,22 @@ class Backings:
             return True
         return born_ns(path) >= self._run.started * 1e9 or path in self._segments.makers()
 
-    def _back_file(self, request: requests.Request) -> Lifted:
-        store = self._stores.choose(request.size_bytes + request.need_bytes)
-        return self._make_on_disk(store, partial(self._create_file, store, request))
+    def in_turn(self, folder: str, action: Callable[[], object]) -> None:
+        """At once, or else when the folder's disk answers again."""
+        with contextlib.suppress(TimeoutError):
+            self._run.mounts.call(folder, action, may_be_late=True)
 
-    def _make_on_disk(self, store: str, make: Callable[[], Lifted]) -> Lifted:
+    def _make_on_disk(self, folder: str, make: Callable[[], Lifted]) -> Lifted:
         made: list[Lifted] = []
         try:
-            self._run.loop.on_mount(store, lambda: made.append(make()))
+            self._run.loop.on_mount(folder, lambda: made.append(make()))
         except TimeoutError:  # it may yet be made, when nobody wants it
-            self._stores.in_turn(store, lambda: made[0].discard() if made else None)
+            self.in_turn(folder, lambda: made[0].discard() if made else None)
             raise
         return made[0]
 
-    def _create_file(self, store: str, request: requests.Request) -> Lifted:
-        from elbowroom.fileops import left_in_shm
-
-        kept = left_in_shm.create(store, request.path)
-        try:
-            with open(kept, "rb", 0) as file:  # a program that is open for writing cannot be run
-                status = os.fstat(file.fileno())
-                lifted = self._into_slot(file.fileno(), request.path)
-        except OSError:
-            left_in_shm.remove(store, kept)
-            raise
-        lifted.store, lifted.kept, lifted.identity = store, kept, (status.st_dev, status.st_ino)
-        return lifted
-
     def back_segment(self, pid: int, request: requests.Request) -> Lifted | None:
-        """As `back_after_checks`, for what is known to be a segment. Also for the server's thread."""
+        """None where the job has to get its error. Also for the server's thread. Raises OSError."""
         size_bytes = request.size_bytes + request.need_bytes
         if is_tensor(request.path) and (folder := self._disk_folder_for(pid, size_bytes)):
             return self._make_on_disk(folder, partial(self._create_segment, folder, request))
@@ -122,7 +118,7 @@ class Backings:
 
         with tempfile.TemporaryFile(dir=folder, prefix=".elbowroom-segment-") as file:
             lifted = self._into_slot(file.fileno(), request.path)
-        lifted.store = folder
+        lifted.folder = folder
         return lifted
 
     def _fits_in_memory(self, request: requests.Request, size_bytes: int) -> bool:

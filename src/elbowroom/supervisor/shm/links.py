@@ -53,11 +53,6 @@ def _make_key() -> str:
     return "/".join([folder, *map(str, key), ""])
 
 
-def temporary_name(link_text: str) -> str:
-    """Where native/shm/lift.c makes a link before it renames it over the segment."""
-    return f"{SHM}/.elbowroom{link_text.replace('/', '-')}"
-
-
 def link_at(path: str) -> str | None:
     """None where there is no link. Raises OSError if that cannot be told."""
     try:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from elbowroom.limits.memory import find_memory
 from elbowroom.limits.mounts import SHM, room_at
@@ -16,33 +17,42 @@ from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.part import JobEnd, Part
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.core.server import Client
-from elbowroom.supervisor.core.unseen_programs import UnseenPrograms
-from elbowroom.supervisor.shm.backings import Backings, is_known_segment
+from elbowroom.supervisor.shm.backings import Backings, Lifted, Place, is_known_segment
 from elbowroom.supervisor.shm.clean_up import Segments, is_private
-from elbowroom.supervisor.shm.lifted import Lifted, hand_over, name_strays
-from elbowroom.supervisor.shm.links import lifted_links, link_at, remove_stale_links, temporary_name
+from elbowroom.supervisor.shm.links import lifted_links, link_at, remove_stale_links
 from elbowroom.supervisor.shm.promises import untouched_bytes
-from elbowroom.supervisor.shm.shm_stores import Stores
 from elbowroom.units import MIB, format_size
 
 _RECOUNT_S = 1.0
 _TRIES = 3
 
 
+class FileSpill(Protocol):
+    """What spills the files, as opposed to the segments; see remedies/spill_shm.py."""
+
+    def offer(self, path: str, size_bytes: int, answer: Callable[[Place | None], None]) -> None: ...
+    def keep_segments(self, segments: list[tuple[str, int]]) -> None: ...
+    def holds(self, path: str) -> bool: ...
+    def on_event(self, event: Event) -> None: ...
+    def tick(self) -> float: ...
+    def finish(self) -> list[str]: ...
+
+
 class SharedMemory(Part):
     """`on_request`, `hung_up` and `is_lifted` run on the server's thread."""
 
-    def __init__(self, run: Run, disk_folder_for: Callable[[int, int], str | None]) -> None:
+    def __init__(
+        self, run: Run, disk_folder_for: Callable[[int, int], str | None], make_spill: Callable[[Run], FileSpill]
+    ) -> None:
         self.run = run
         self._segments = Segments(run)
-        self._stores = Stores(run)
-        self._unseen = UnseenPrograms()
-        self._backings = Backings(run, self._segments, self._stores, self._unseen, disk_folder_for)
+        self._backings = Backings(run, self._segments, disk_folder_for)
+        self._make_spill = make_spill
+        self._spill: FileSpill | None = None
         self._lock = threading.Lock()
-        self._offered: dict[Client, Lifted] = {}
+        self._offered: dict[Client, Place | None] = {}  # None until the job has its answer
         self._named: dict[int, Lifted] = {}
-        self._deleted: list[Lifted] = []  # files that the job has deleted, until their data is dealt with
-        self._strays: list[Lifted] = []  # files that have no name any more, but whose link may have been carried off
+        self._last_lines: list[str] = []
         self._lifts = 0
         self._used_at_start: int | None = None
         self._recorded = (-math.inf, (0, 0, 0))
@@ -65,30 +75,26 @@ class SharedMemory(Part):
             return any(map(_may_be_linked, self._named.values()))
 
     def is_lifted(self, request: requests.Request) -> bool:
-        with self._lock:
-            return any(lifted.identity == (request.device, request.inode) for lifted in self._named.values())
+        return bool(self._spill and self._spill.holds(request.path))
 
     def on_request(self, client: Client, request: requests.Request) -> None:
-        if (
-            request.type == requests.RequestType.LIFT
-            and is_known_segment(request)
-            and not request.flags & requests.UNCHECKED
-        ):
-            self._offer(client, request, self._backings.back_segment)
-        elif request.type == requests.RequestType.LIFT:
-            self.run.loop.post(lambda: self._offer(client, request, self._backings.back_after_checks))
+        if request.type == requests.RequestType.LIFT:
+            with self._lock:
+                self._offered[client] = None
+            if is_known_segment(request) and not request.flags & requests.UNCHECKED:
+                self._offer_memory(client, request)
+            else:
+                self.run.loop.post(lambda: self._offer_after_checks(client, request))
         elif request.type == requests.RequestType.RECOUNT:
             self.run.loop.post(lambda: self._recount(client))
         elif request.type == requests.RequestType.RELEASE:
-            self._on_deleted(request.fd)
-            if not request.flags & requests.SEGMENT:
-                requests.answer(client.connection, requests.NOTED)
+            self._release(request.fd)
         elif request.type == requests.RequestType.DONE:
-            self._settle(client, used=True)
+            self._settle(client, is_used=True)
             self._announce(request)
 
     def hung_up(self, client: Client) -> None:
-        self._settle(client, used=False)
+        self._settle(client, is_used=False)
 
     def _recount(self, client: Client) -> None:
         self.run.loop.assert_here()
@@ -103,65 +109,70 @@ class SharedMemory(Part):
                 self._recounted = (now, promised_bytes)
         requests.answer(client.connection, requests.NOTED)
 
-    def _offer(
-        self, client: Client, request: requests.Request, back: Callable[[int, requests.Request], Lifted | None]
-    ) -> None:
+    def _offer_after_checks(self, client: Client, request: requests.Request) -> None:
+        self.run.loop.catch_up(everything=False)
         try:
-            lifted = back(client.pid, request)
+            may_move = self._backings.may_move(client.pid, request)
         except OSError:
-            lifted = None
-        if lifted is None:
-            requests.answer(client.connection, requests.FAIL)
-            return
-        with self._lock:
-            self._offered[client] = lifted
-        requests.answer(client.connection, requests.PLACE + lifted.link_text.encode())
+            may_move = False
+        if not may_move:
+            self._answer(client, None)
+        elif self._backings.is_segment(request):
+            self._offer_memory(client, request)
+        else:
+            size_bytes = request.size_bytes + request.need_bytes
+            self._spilling().offer(request.path, size_bytes, partial(self._answer, client))
 
-    def _settle(self, client: Client, *, used: bool) -> None:
+    def _spilling(self) -> FileSpill:
+        self._spill = self._spill or self._make_spill(self.run)
+        return self._spill
+
+    def _offer_memory(self, client: Client, request: requests.Request) -> None:
+        place = None
+        with contextlib.suppress(OSError):
+            if lifted := self._backings.back_segment(client.pid, request):
+                spare_path = f"{SHM}/.elbowroom{lifted.link_text.replace('/', '-')}"
+                place = Place(lifted.link_text, spare_path, partial(self._on_lifted, lifted))
+        self._answer(client, place)
+
+    def _answer(self, client: Client, place: Place | None) -> None:
+        """From any thread."""
         with self._lock:
-            if client not in self._offered:
-                return
-            lifted = self._offered.pop(client)
-            self._named[lifted.slot] = lifted
-        if not used:  # it may have been killed at any point of the move
+            is_waiting = client in self._offered
+            if is_waiting:
+                self._offered[client] = place
+        if place and not is_waiting:
+            place.on_outcome(False)
+        elif place:
+            requests.answer(client.connection, requests.PLACE + os.fsencode(f"{place.link_text}\0{place.spare_path}"))
+        elif is_waiting:
+            requests.answer(client.connection, requests.FAIL)
+
+    def _settle(self, client: Client, *, is_used: bool) -> None:
+        with self._lock:
+            place = self._offered.pop(client, None)
+        if place and not is_used:  # it may have been killed at any point of the move
             with contextlib.suppress(OSError):
-                os.unlink(temporary_name(lifted.link_text))
-        if not lifted.path or not (used or _may_be_linked(lifted)):
+                os.unlink(place.spare_path)
+        if place:
+            place.on_outcome(is_used)
+
+    def _on_lifted(self, lifted: Lifted, is_used: bool) -> None:
+        with self._lock:
+            self._named[lifted.slot] = lifted
+        if not lifted.path or not (is_used or _may_be_linked(lifted)):
             self._release(lifted.slot)
 
-    def _release(self, slot: int) -> None:
+    def _release(self, slot: int, only: Lifted | None = None) -> None:
+        """`only` is for a caller who has looked some time ago, since slots are used again."""
         with self._lock:
+            if only and self._named.get(slot) is not only:
+                return
             lifted = self._named.pop(slot, None)
-        if lifted and lifted.store:  # the server's thread must not wait for a disk
-            self.run.loop.post(partial(self._stores.in_turn, lifted.store, lifted.discard))
+        if lifted and lifted.folder:  # the server's thread must not wait for a disk
+            self.run.loop.post(partial(self._backings.in_turn, lifted.folder, lifted.discard))
         elif lifted:
             lifted.discard()
-
-    def _on_deleted(self, slot: int) -> None:
-        with self._lock:
-            if is_file := slot in self._named and bool(self._named[slot].kept):
-                self._deleted.append(self._named.pop(slot))
-        if is_file:
-            self.run.loop.post(self._clear_deleted)
-        else:
-            self._release(slot)
-
-    def _clear_deleted(self) -> None:
-        """`tar` and then `rm` is a move too, and a program that the library does not see packs only the link."""
-        with self._lock:
-            count = len(self._deleted)
-        self.run.loop.catch_up(everything=False)
-        with self._lock:
-            deleted, self._deleted = self._deleted[:count], self._deleted[count:]
-        for lifted in deleted:
-            if lifted.is_exposed:
-                self._set_aside(lifted)
-            else:
-                self._stores.in_turn(lifted.store, lifted.discard)
-
-    def _set_aside(self, lifted: Lifted) -> None:
-        self._strays.append(lifted)
-        self._stores.in_turn(lifted.store, lifted.set_aside)
 
     def _announce(self, request: requests.Request) -> None:
         if request.flags & requests.OPTIONAL:
@@ -188,10 +199,8 @@ class SharedMemory(Part):
 
     def on_event(self, event: Event) -> None:
         self._segments.on_event(event)
-        if event.kind == EventKind.UNSEEN and self._unseen.start(event):
-            with self._lock:
-                for lifted in (*self._offered.values(), *self._named.values(), *self._deleted):
-                    lifted.is_exposed = True
+        if self._spill:
+            self._spill.on_event(event)
         if event.kind == EventKind.RENAME and self._named and event.path.startswith(f"{SHM}/"):
             self.run.loop.tick_soon(self, 0.1)
 
@@ -202,39 +211,21 @@ class SharedMemory(Part):
                 return math.inf
             self._sweep()
             self._sample(now)
-        return 1.0 + len(self._named) / 1000
+        return min(1.0 + len(self._named) / 1000, self._spill.tick() if self._spill else math.inf)
 
-    def _sweep(self, *, last: bool = False) -> None:
+    def _sweep(self) -> None:
         """Follows names that were renamed, and lets go of those that another job or program has removed."""
         with self._lock:
             named = list(self._named.values())
         missing = [lifted for lifted in named if not _may_be_linked(lifted)]
         paths = _paths_by_link() if missing else {}
-        taken_over = {paths[lifted.link_text][-1] for lifted in missing if lifted.link_text in paths}
         for lifted in missing:
             if lifted.link_text in paths:
                 lifted.path, lifted.missed_sweeps = paths[lifted.link_text][-1], 0
-                if lifted.kept:
-                    self._stores.in_turn(lifted.store, lifted.follow_name)
                 continue
-            if not lifted.missed_sweeps:  # safetensors renames over a file by a call that the library does not see
-                lifted.is_replaced = lifted.path in taken_over
             lifted.missed_sweeps += 1
-            if last or lifted.missed_sweeps > 1:  # a listing can miss a rename once
-                self._on_vanished(lifted)
-
-    def _on_vanished(self, lifted: Lifted) -> None:
-        """An unsupervised `mv` takes the link for the file, and from here that looks the same as its `rm`."""
-        with self._lock:
-            if self._named.get(lifted.slot) is not lifted:
-                return
-            del self._named[lifted.slot]
-        if lifted.kept and (lifted.is_exposed or not lifted.is_replaced):
-            self._set_aside(lifted)
-        elif lifted.store:
-            self._stores.in_turn(lifted.store, lifted.discard)
-        else:
-            lifted.discard()
+            if lifted.missed_sweeps > 1:  # a listing can miss a rename once
+                self._release(lifted.slot, only=lifted)
 
     def _sample(self, now: float, *, last: bool = False) -> None:
         room = room_at(SHM)
@@ -257,13 +248,13 @@ class SharedMemory(Part):
             )
 
     def _segment_bytes(self) -> int:
-        """A slot on disk is closed only by its store's thread, so it stays open without the lock."""
+        """A slot on disk is closed only by its folder's thread, so it stays open without the lock."""
         with self._lock:
-            segments = [each for each in self._named.values() if not each.kept]
-            total = _allocated_bytes([each.slot for each in segments if not each.store])
-        for store in {each.store for each in segments if each.store}:
-            slots = [each.slot for each in segments if each.store == store]
-            total += self.run.loop.on_mount(store, partial(_allocated_bytes, slots))
+            segments = list(self._named.values())
+            total = _allocated_bytes([each.slot for each in segments if not each.folder])
+        for folder in {each.folder for each in segments if each.folder}:
+            slots = [each.slot for each in segments if each.folder == folder]
+            total += self.run.loop.on_mount(folder, partial(_allocated_bytes, slots))
         return total
 
     def finish(self, end: JobEnd) -> None:
@@ -271,35 +262,43 @@ class SharedMemory(Part):
             return
         with contextlib.suppress(OSError):
             self._sample(time.monotonic(), last=True)
-        if self.run.options.observe:
-            return
-        with contextlib.suppress(OSError):
-            self._clear_deleted()
-            self._sweep(last=True)
+        try:
+            if not self.run.options.observe:
+                self._hand_over_segments(end)
+        finally:
+            self._last_lines = self._spill.finish() if self._spill else []
+
+    def _hand_over_segments(self, end: JobEnd) -> None:
+        """What would have outlived a roomy run goes into the real /dev/shm if it fits by now, and is spilled if not."""
         with self._lock:
             named, self._named = list(self._named.values()), {}
         paths = _paths_by_link() if named else {}
+        slots = {path: lifted.slot for lifted in named for path in paths.get(lifted.link_text, [])}
         with contextlib.suppress(OSError):
-            segments = {path for each in named if not each.kept for path in paths.get(each.link_text, [])}
-            self._segments.remove_stranded(end, segments)
-        left = []
-        for lifted in named:
-            wanted = []
-            for path in paths.get(lifted.link_text, []):
-                if not lifted.kept and is_private(path):
-                    with contextlib.suppress(OSError):
-                        os.unlink(path)
-                elif lifted.kept or os.path.lexists(path):
-                    wanted.append(path)
-            if wanted:
-                lifted.path = wanted[-1]
-                left += [(path, lifted) for path in wanted]
-            elif lifted.kept:
-                self._set_aside(lifted)
-            else:
-                lifted.discard()
-        hand_over(self.run, self._stores, left)
-        name_strays(self.run, self._strays)
+            self._segments.remove_stranded(end, slots)
+        too_large = []
+        for path, slot in slots.items():
+            if is_private(path):
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+            elif os.path.lexists(path) and not _moves_into_shm(slot, path):
+                too_large.append((path, slot))
+        if too_large:
+            self._spilling().keep_segments(too_large)
+
+    def close(self) -> None:
+        if self._last_lines:
+            self.run.say(*self._last_lines)
+
+
+def _moves_into_shm(slot: int, path: str) -> bool:
+    from elbowroom.fileops.restore import copy_into_shm
+
+    try:
+        copy_into_shm(slot, path)
+    except OSError:
+        return False
+    return True
 
 
 def _allocated_bytes(fds: list[int]) -> int:
