@@ -76,7 +76,7 @@ class Loop:
         return False
 
     def _read_up_to(self, head: int, *, everything: bool) -> bool:
-        self._drain()
+        self.drain()
         self._files.refresh(everything=everything)
         return self._shared.tail >= head and not self._draining
 
@@ -110,7 +110,7 @@ class Loop:
         self._mounts.protect_this_thread()
         while True:
             self._shared.silent = 0
-            busy = self._drain() > 200
+            busy = self.drain() > 200
             self.tell(self._tick_if_due)
             next_tick = min((self._due.get(part, 0.0) for part in self.parts), default=math.inf)
             timeout_s = min(next_tick - time.monotonic(), _BUSY_DRAIN_S if busy else _IDLE_DRAIN_S)
@@ -143,7 +143,8 @@ class Loop:
             self._due[part] = math.inf
             self.tick_soon(part, part.tick(now))
 
-    def _drain(self) -> int:
+    def drain(self) -> int:
+        """Tells `files` and the parts of the job's events so far, without taking any sizes. Returns their number."""
         if self._draining or self._shared.head == self._shared.tail:
             return 0
         self._draining, count = True, 0

@@ -6,6 +6,7 @@ import stat
 import struct
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from elbowroom.supervisor.core.part import Part
 from elbowroom.supervisor.core.preload import LIBRARY, WITNESS, why_no_library
@@ -98,6 +99,8 @@ class UnseenPrograms(Part):
 
     def _why_unseen(self, pid: int, program: str) -> str | None:
         if os.path.basename(program) == os.path.basename(WITNESS):  # an inner run's, which writes nothing
+            return None
+        if Path(f"/proc/{pid}/cmdline").read_bytes() == Path("/proc/self/cmdline").read_bytes():  # a probe of our own
             return None
         if program not in self._reasons:
             self._reasons[program] = self.run.loop.on_mount(
