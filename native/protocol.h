@@ -30,7 +30,7 @@ struct segment {
     char name[112];
 };
 
-/* How large a file of the next save will be at least; see write/doomed.h. */
+/* How large a file of the next save will be at least; see write/early_hold.h. */
 struct expected_file {
     int64_t digest; /* of its path, without the digits */
     int64_t bytes;

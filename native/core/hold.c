@@ -187,7 +187,7 @@ static bool is_brief_wait_over(const struct conversation *talk, int64_t now)
 
 /* Whether the call may go on waiting for someone to make room. The deadline is enforced here, in the job, so that a
  * stuck supervisor strands nothing. */
-static bool is_patient(struct page *page, const struct hold *hold, int64_t now)
+static bool may_keep_waiting(struct page *page, const struct hold *hold, int64_t now)
 {
     int64_t wait_ms = LOAD(page->wait_ms);
     int64_t latest_ms = LOAD(page->latest_end_ms);
@@ -244,7 +244,7 @@ static bool ask_to_hold(struct page *page, struct hold *hold, struct conversatio
 {
     int64_t now = now_ms();
     hold->began_ms = hold->began_ms ? hold->began_ms : now;
-    if (!is_patient(page, hold, now) && !awaits_remedy(page, talk, now)) {
+    if (!may_keep_waiting(page, hold, now) && !awaits_remedy(page, talk, now)) {
         return false;
     }
     /* Cancelled in the middle, the thread would leave the supervisor thinking that it still waits. */
@@ -337,7 +337,7 @@ static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
     struct page *page;
     while ((page = acting_page())) {
         int64_t now = now_ms();
-        if (!is_patient(page, hold, now) && !awaits_remedy(page, talk, now)) {
+        if (!may_keep_waiting(page, hold, now) && !awaits_remedy(page, talk, now)) {
             break;
         }
         ssize_t length = channel_receive(talk->channel, talk->answer, sizeof talk->answer, retry_ms(page));

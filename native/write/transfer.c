@@ -112,7 +112,7 @@ ssize_t finish_transfer(const struct transfer *transfer, ssize_t first, int errn
     size_t done = 0;
     enum file_kind tried_on = KIND_UNKNOWN;
     if (first == NOT_TRIED && must_spare_room()) {
-        wait_if_doomed(transfer, &hold);
+        wait_if_it_cannot_fit(transfer, &hold);
     }
     ssize_t count = first == NOT_TRIED ? attempt_once(transfer, 0, &hold, &tried_on) : first;
     for (;; count = attempt_once(transfer, done, &hold, &tried_on)) {

@@ -6,7 +6,7 @@
 #include "core/link.h"
 #include "core/move.h"
 #include "write/attempt.h"
-#include "write/doomed.h"
+#include "write/early_hold.h"
 
 #define NOT_TRIED (-2)
 

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from cluster.nodes import host
 from elbowroom.limits import suggest
 from elbowroom.limits.mounts import Mount
 from elbowroom.limits.suggest import spill_obstacle, suggest_spill_folder
@@ -71,6 +72,12 @@ def test_the_notice_and_room_lead_with_the_largest_closed_files(elbowroom, mount
     ]
     for lines in (run.stderr.replace("elbowroom:", "").splitlines()[1:], elbowroom("room").stdout.splitlines()):
         assert all(re.fullmatch(row, line.strip()) for row, line in zip(rows, lines[:5], strict=True)), lines
+
+
+def test_room_lists_the_files_of_a_job_on_another_node(elbowroom, disk):
+    held(elbowroom, disk, prefix=host("gpu1"))
+    room = elbowroom("room")
+    assert room.returncode == 0 and "model.1.pth, never read" in room.stdout, room
 
 
 def test_give_up(elbowroom, disk):

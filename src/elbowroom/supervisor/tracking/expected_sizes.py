@@ -1,4 +1,4 @@
-"""Tells the library how large the files of the next save will be; see native/write/doomed.h."""
+"""Tells the library how large the files of the next save will be; see native/write/early_hold.h."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-#include "write/doomed.h"
+#include "write/early_hold.h"
 
 #include "core/descriptors.h"
 
@@ -19,20 +19,23 @@ static bool stores_as_given(const struct statfs *status)
     return type == EXT4_MAGIC || type == XFS_MAGIC || type == TMPFS_MAGIC || type == OVERLAY_MAGIC;
 }
 
-static uint32_t shape_digest(const char *path)
+/* Takes the digits out of `path`. */
+static uint32_t shape_digest(char *path)
 {
-    uint32_t digest = 2166136261U; /* FNV-1a */
-    for (; *path; path++) {
-        digest = *path >= '0' && *path <= '9' ? digest : (digest ^ (uint8_t)*path) * 16777619U;
+    size_t length = 0;
+    for (const char *letter = path; *letter; letter++) {
+        if (*letter < '0' || *letter > '9') {
+            path[length++] = *letter;
+        }
     }
-    return digest;
+    return hash_text(path, length);
 }
 
 /* A file under a random name is known by the length that it was given beforehand. */
 static int64_t expected_bytes(struct page *page, int fd, const struct facts *file)
 {
-    char *path = take_scratch(PATH_MAX);
-    uint32_t digest = path && path_of_fd(fd, path) ? shape_digest(path) : 0;
+    PATH_BUFFER(path);
+    uint32_t digest = path_of_fd(fd, path) ? shape_digest(path) : 0;
     int64_t expected = 0;
     for (int i = 0; i < EXPECTED_SLOTS; i++) {
         int64_t bytes = LOAD(page->expected_files[i].bytes);
@@ -40,9 +43,6 @@ static int64_t expected_bytes(struct page *page, int fd, const struct facts *fil
         if (bytes > expected && (LOAD(page->expected_files[i].digest) == digest || is_sized_so)) {
             expected = bytes;
         }
-    }
-    if (path) {
-        free_scratch(path, PATH_MAX);
     }
     return expected;
 }
@@ -58,7 +58,7 @@ static bool is_spared(struct page *page, uint64_t device)
 }
 
 /* What the file still needs, if that is more than is free and this call would eat into the spare room; else 0. */
-static int64_t doomed_bytes(struct page *page, const struct transfer *transfer, struct facts *file)
+static int64_t bytes_that_cannot_fit(struct page *page, const struct transfer *transfer, struct facts *file)
 {
     struct statfs status;
     if (fstatfs(transfer->fd, &status) != 0 || !stores_as_given(&status) || !status.f_blocks) {
@@ -83,7 +83,7 @@ static int64_t doomed_bytes(struct page *page, const struct transfer *transfer, 
     return need > left && need < total ? need : 0;
 }
 
-void wait_if_doomed(const struct transfer *transfer, struct hold *hold)
+void wait_if_it_cannot_fit(const struct transfer *transfer, struct hold *hold)
 {
     /* Threads may lose one another's counts, which only moves the next look. */
     int64_t unwatched =
@@ -96,7 +96,7 @@ void wait_if_doomed(const struct transfer *transfer, struct hold *hold)
     }
     hold->is_early = true;
     struct page *page;
-    while ((page = acting_page()) && (hold->need_bytes = doomed_bytes(page, transfer, &file)) &&
+    while ((page = acting_page()) && (hold->need_bytes = bytes_that_cannot_fit(page, transfer, &file)) &&
            !has_waited_in_vain(page, &file) && hold_again(hold, ENOSPC)) {
     }
     hold_end(hold);
