@@ -186,7 +186,7 @@ static int removed(int result, struct removal removal, int folder, const char *p
             report_name(EVENT_UNLINK, removal.event_flags, folder, path, "");
         }
     }
-    return result != 0 && was_pruned(folder, path) ? 0 : result;
+    return removal_of_pruned(result, folder, path);
 }
 
 #define REMOVAL(name)                                                                                                  \
