@@ -39,6 +39,7 @@ def start_third_save(elbowroom, disk, last_bytes, piece=8192, way="plain", flags
     (elbowroom.folder / "go0").touch()
     (elbowroom.folder / "go1").touch()
     wait_until(lambda: (disk / "checkpoint_1.pt").exists() and elbowroom.journal().last("save", number=2))
+    elbowroom("room")  # is answered only after the supervisor has acted on that record
     (elbowroom.folder / "go2").touch()
     return job
 

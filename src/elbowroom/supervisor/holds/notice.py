@@ -58,7 +58,7 @@ def hold_notice(
         action = f"free {format_size(need_bytes)}" if need_bytes >= 1_000_000 else "free some room"
         action = "delete some files there" if out_of_inodes else action
         lines.append(f"  {action}{within} and it goes on by itself{until} (run {run.id}; Ctrl-C stops waiting)")
-    if hold.is_early:
+    if hold.is_early and usable_bytes(sample):
         lines.append("  it waits before the disk is quite full, so that programs which cannot be held can still write")
     if hold.brief_until is not None:
         lines.append(f"  {_WHY_BRIEF}")
