@@ -1,4 +1,4 @@
-"""Compiles the preload library and its two small companions. The wheel's build hook calls this; so can you:
+"""Compiles the preload library and its companions. The wheel's build hook calls this; so can you:
 
 python native/build.py [--strict] [--sanitize] [--target aarch64] [OUTPUT_FOLDER]
 """
@@ -50,6 +50,10 @@ def library_sources() -> list[Path]:
     return [source for folder in (".", *LAYERS) for source in sorted((SOURCES / folder).glob("*.c"))]
 
 
+def gpu_sources() -> list[Path]:
+    return [*sorted((SOURCES / "gpu").glob("*.c")), SOURCES / "base" / "patch.c"]
+
+
 def build(output: Path, *, target: str | None = None, strict: bool = False, sanitize: bool = False) -> list[Path]:
     """With a `target` machine, builds for the oldest supported glibc; otherwise for this one."""
     compiler = zig(target) if target else system_compiler() or zig(platform.machine())
@@ -57,6 +61,7 @@ def build(output: Path, *, target: str | None = None, strict: bool = False, sani
     library = [*(_SANITIZE if sanitize else []), *_LIBRARY, *map(str, library_sources()), *_LIBRARIES]
     products = {
         "libelbowroom.so": library,
+        "libelbowroom-gpu.so": [*_LIBRARY, *map(str, gpu_sources()), *_LIBRARIES],
         "libfulldisk.so": [*_LIBRARY, str(SOURCES / "demo" / "full_disk.c")],
         "signal-witness": [str(SOURCES / "witness" / "witness.c")],
     }

@@ -13,7 +13,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parent.parent / "native"
-LAYERS = ("init", *runpy.run_path(str(NATIVE / "build.py"))["LAYERS"], "protocol")
+LAYERS = ("gpu", "init", *runpy.run_path(str(NATIVE / "build.py"))["LAYERS"], "protocol")
 PROGRAMS = ("demo", "witness")  # built apart from the library
 
 

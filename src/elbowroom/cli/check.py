@@ -10,9 +10,11 @@ from rich.text import Text
 
 from elbowroom.cli.terminal import columns, line, show
 from elbowroom.errors import UsageError
+from elbowroom.limits.nvml import Card
 from elbowroom.limits.rlimits import NAMES
 from elbowroom.limits.survey import Memory, Place, Survey, take_survey
 from elbowroom.limits.traps import Trap, find_traps, output_places
+from elbowroom.text import counted
 from elbowroom.units import format_size, parse_size
 
 _PATIENCE_S = 0.5
@@ -51,7 +53,7 @@ class Need:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", metavar="PATH", help="where the job will write; need not exist yet")
-    parser.add_argument("--need", metavar="SIZE", help="exit 1 unless this much fits in each PATH, or else here")
+    parser.add_argument("--need", metavar="SIZE", help="exit 1 unless this much fits in each PATH (default: here)")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -96,20 +98,32 @@ def _machine_lines(survey: Survey) -> list[Text]:
         [
             [line(("platform", "bold")), line(survey.platform)],
             [line(("memory", "bold")), line(_memory_text(survey.memory) if survey.memory else _UNKNOWN)],
+            *_gpu_rows(survey.gpus),
             [line(("ulimit", "bold")), line(", ".join(limited) if survey.rlimits else _UNKNOWN)],
         ]
     )
 
 
+def _gpu_rows(cards: list[Card] | None) -> list[list[Text]]:
+    if cards is None:
+        return [[line(("GPUs", "bold")), line(_UNKNOWN, " (the driver did not answer in time)")]]
+    rows = []
+    for card in cards:
+        free = f"{format_size(card.total_bytes - card.used_bytes)} of {format_size(card.total_bytes)} free"
+        users = f"; in use by {counted(len(card.users), 'process', 'processes')}" if card.users else ""
+        rows.append([line((f"GPU {card.index}", "bold")), line(f"{free} ({card.name}){users}")])
+    return rows
+
+
 def _memory_text(memory: Memory) -> str:
     swap = memory.reading.swap_free_bytes
-    source = "the host's"
+    source = "the whole machine's"
     if memory.kind != "host":
-        kind = "limit, memory.high" if memory.reading.is_throttled else "limit"
-        source = f"a {memory.kind.replace('-', ' ')} {kind}; the host has {format_size(memory.host_bytes)}"
-    overflow = f"`run` overflows to {memory.overflow_folder}"
+        kind = "past which a job is slowed" if memory.reading.is_throttled else "here"
+        source = f"the limit {kind}; the machine has {format_size(memory.host_bytes)}"
+    overflow = f"elbowroom can move more to {memory.overflow_folder}"
     if not memory.overflow_folder:
-        overflow = f"it cannot overflow to disk: {memory.why_no_overflow}"
+        overflow = f"elbowroom cannot move memory to disk: {memory.why_no_overflow}"
     return (
         f"{format_size(memory.free_bytes)} of {format_size(memory.reading.limit_bytes)} free ({source}), "
         f"{format_size(swap) + ' of' if swap else 'no'} swap; {overflow}"
@@ -135,8 +149,8 @@ def _mount_heading(place: Place) -> list[Text]:
     heading = line((mount.point, "bold"), f" ({mount.fstype}{', read-only' if mount.read_only else ''}): ")
     if room is None:
         return [heading + line(_UNKNOWN, f" ({place.room_unknown})")]
-    inodes = "no inode limit" if room.free_inodes is None else f"{room.free_inodes:,} inodes free"
-    heading += line(f"{format_size(room.free_bytes)} of {format_size(room.total_bytes)} free, {inodes}")
+    inodes = "any number of files" if room.free_inodes is None else f"{room.free_inodes:,} more files"
+    heading += line(f"{format_size(room.free_bytes)} of {format_size(room.total_bytes)} free, room for {inodes}")
     if place.quota_unknown:
         return [heading, line("  quota: ", _UNKNOWN, f" ({place.quota_unknown})")]
     if quota is None:
@@ -145,7 +159,7 @@ def _mount_heading(place: Place) -> list[Text]:
     if quota.limit_bytes is not None:
         parts.append(f"{format_size(quota.free_bytes or 0)} of {format_size(quota.limit_bytes)} free")
     if quota.limit_inodes is not None:
-        parts.append(f"{quota.free_inodes:,} of {quota.limit_inodes:,} inodes free")
+        parts.append(f"room for {quota.free_inodes:,} more files, of {quota.limit_inodes:,}")
     return [heading, line("  quota: ", (", ".join(parts), "bold"))]
 
 
@@ -162,12 +176,12 @@ def _trap_lines(survey: Survey, traps: list[Trap]) -> list[Text]:
     lines = [line()]
     for trap in traps:
         lines += [line(("! ", "bold yellow"), trap.text), line(("  fix: ", "dim"), trap.fix)]
-    scans = {"stale segments": survey.stale_segments, "deleted files held open": survey.deleted_files}
+    scans = {"files left behind in /dev/shm": survey.stale_segments, "deleted files held open": survey.deleted_files}
     if unread := [name for name, found in scans.items() if found is None]:
         lines.append(line(" and ".join(unread), ": ", _UNKNOWN))
     if not traps:
         has_gaps = unread or survey.memory is None or any(place.quota_unknown for place in survey.places)
-        lines.append(line("no known traps in what could be read" if has_gaps else ("no known traps", "green")))
+        lines.append(line("no problems found in what could be read" if has_gaps else ("no problems found", "green")))
     return lines
 
 
@@ -198,6 +212,7 @@ def _as_json(survey: Survey, traps: list[Trap], needs: list[Need]) -> dict[str, 
             "host_bytes": memory.host_bytes,
             "overflow_folder": memory.overflow_folder,
         },
+        "gpus": survey.gpus and [_gpu_as_json(card) for card in survey.gpus],
         "rlimits": survey.rlimits,
         "places": [_place_as_json(survey, place) for place in survey.places],
         "stale_segments": survey.stale_segments and [asdict(segment) for segment in survey.stale_segments],
@@ -205,6 +220,18 @@ def _as_json(survey: Survey, traps: list[Trap], needs: list[Need]) -> dict[str, 
         "traps": [asdict(trap) for trap in traps],
         "needs": [asdict(need) for need in needs],
         "fits": False if False in answers else True if answers == {True} else None,
+    }
+
+
+def _gpu_as_json(card: Card) -> dict[str, Any]:
+    users = [{"pid": pid, "bytes": size} for pid, size in card.users.items()]
+    free_bytes = card.total_bytes - card.used_bytes
+    return {
+        "gpu": card.index,
+        "name": card.name,
+        "total_bytes": card.total_bytes,
+        "free_bytes": free_bytes,
+        "users": users,
     }
 
 

@@ -86,7 +86,7 @@ def _plan_folder(folder: str, saves: int | None, duration_s: float | None) -> Pl
     plan = make_plan(
         [journal], saves=saves, duration_s=duration_s, room_now=lambda *_: int(available), is_paced=is_paced
     )
-    return replace(plan, notes=[*plan.notes, "a folder says nothing of RAM or /dev/shm; a short `elbowroom run` does"])
+    return replace(plan, notes=[*plan.notes, "to size RAM, GPUs and /dev/shm too, plan from a short `elbowroom run`"])
 
 
 def _files_under(roots: Iterable[str], *, follow_links: bool = True) -> Iterator[SeenFile]:
@@ -163,10 +163,14 @@ def _show(plan: Plan) -> None:
     lines = [line(f"A run of {', '.join(length)} ", verdict, "."), line(), *columns(rows, indent=2)]
     for need in plan.needs:
         if need.fixes:
-            lines += [line(), line(f"To make {_place(need)} fit:"), *(line(f"  {fix}") for fix in need.fixes)]
+            lines += [
+                line(),
+                line(f"To fit in {_place(need)}{', do one of these' * (len(need.fixes) > 1)}:"),
+                *(line(f"  {fix}") for fix in need.fixes),
+            ]
     notes = [f"{_place(need)}: {note}" for need in plan.needs for note in need.notes] + plan.notes
     show(lines + ([line()] if notes else []) + [line((f"Note: {note}.", "dim")) for note in notes])
 
 
 def _place(need: Need) -> str:
-    return (need.mount or "RAM") + (f" on {need.node}" if need.node else "")
+    return (need.mount or ("the GPU" if need.resource == "gpu" else "RAM")) + (f" on {need.node}" if need.node else "")

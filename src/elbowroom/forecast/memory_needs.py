@@ -1,4 +1,4 @@
-"""What one node needs of /dev/shm and of RAM: the peaks that were seen, since neither grows with each save."""
+"""What one node needs of /dev/shm, RAM and its GPUs: the peaks that were seen, since none grows with each save."""
 
 from elbowroom.forecast.needs import Need
 from elbowroom.forecast.rates import sliced, steady_rate
@@ -24,8 +24,8 @@ def shm_need(journal: Journal, node: str | None, duration_s: float) -> Need | No
     if need <= available:
         return Need("shm", SHM, node, need, available, fits=True)
     fixes = [
-        "start it with `elbowroom run`, which lifts this cap",
-        f"or give /dev/shm more than {format_size(need)} (docker run --shm-size; in Kubernetes an emptyDir in Memory)",
+        "start it with `elbowroom run`, which keeps what does not fit in ordinary RAM",
+        f"give /dev/shm more than {format_size(need)} (docker run --shm-size; in Kubernetes an emptyDir in Memory)",
     ]
     return Need("shm", SHM, node, need, available, False, fixes)
 
@@ -76,3 +76,34 @@ def memory_need(journal: Journal, node: str | None, duration_s: float) -> Need |
     fits = need <= available
     fixes = [] if fits else [f"ask for more than {format_size(need)}; `elbowroom explain` says what took it"]
     return Need("memory", None, node, need, available, fits, fixes, notes)
+
+
+def gpu_need(journal: Journal, node: str | None, duration_s: float) -> Need | None:
+    """Of the tightest card."""
+    needs = [_card_need(journal, node, duration_s, gpu) for gpu in {sample["gpu"] for sample in journal.all("gpu")}]
+    return min(needs, key=lambda need: need.available_bytes - need.need_bytes, default=None)
+
+
+def _card_need(journal: Journal, node: str | None, duration_s: float, gpu: int) -> Need:
+    samples, notes = journal.all("gpu", gpu=gpu), []
+    fullest = max(samples, key=lambda sample: sample["run_bytes"] or sample["used_bytes"])
+    need = fullest["run_bytes"] or fullest["used_bytes"]
+    available = fullest["total_bytes"] - (fullest["used_bytes"] - need)
+    if others := sum(fullest["others"].values()):
+        notes.append(f"other processes held {format_size(others)} of the card, which is not counted as available")
+    reports = journal.all("gpu_job", gpu=gpu)
+    if host_bytes := max((report["peak_host_bytes"] for report in reports), default=0):
+        need = available + host_bytes
+        notes.append(f"host RAM stood in for {format_size(host_bytes)}; without `elbowroom run` it needs a larger card")
+    elif any(each["verdict"] and each["verdict"]["cause"] == "gpu-memory" for each in journal.all("exception")):
+        need = available + 1
+        notes.append("the run died of a full card, so it needs more; how much more was not seen")
+    ends = [each for each in reports if each["is_between_steps"] and each["pid"] == reports[-1]["pid"]]
+    ran_s = ends[-1]["t"] - ends[0]["t"] if ends else 0.0
+    if ran_s >= _SHORTEST_TREND_S:
+        points = sliced([(each["t"], each["allocated_bytes"]) for each in ends], ends[-1]["t"] - ran_s / 2)
+        rate = steady_rate(points, confidence=4) if len(points) > 6 else 0.0
+        if (final := need + rate * max(0, duration_s - ran_s)) > need * 1.1:
+            notes.append(f"it was still rising; if that never levels off, it reaches {format_size(final)} (a guess)")
+    fixes = [] if need <= available else [f"use smaller batches, or a card with more than {format_size(need)} free"]
+    return Need("gpu", None, node, need, available, need <= available, fixes, notes)

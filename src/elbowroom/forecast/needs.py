@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Need:
-    resource: Literal["disk", "shm", "memory"]
+    resource: Literal["disk", "shm", "memory", "gpu"]
     mount: str | None
     node: str | None  # only in a run of several nodes, and not for a shared mount
     need_bytes: int  # the whole run's peak

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from elbowroom.errors import ElbowroomError, UsageError
 from elbowroom.forecast.disk_needs import Writer, fit_writer
 from elbowroom.forecast.history import History
-from elbowroom.forecast.memory_needs import memory_need, shm_need
+from elbowroom.forecast.memory_needs import gpu_need, memory_need, shm_need
 from elbowroom.forecast.needs import Need, Plan
 from elbowroom.forecast.trends import SeriesTrend, fit_series
 from elbowroom.journal.reader import Journal
@@ -59,7 +59,7 @@ def make_plan(
     notes = []
     if saves is None and duration_s is None:
         saves, duration_s, source = _recorded_length(journals, main)
-        notes.append(f"the length is {source}; --saves or --duration gives another")
+        notes.append(f"the run's length is {source}; to plan for another, use --saves or --duration")
     _require_evidence(journals, main, wants_saves=saves is not None)
     if main and main.interval_s:
         duration_s = duration_s if saves is None else main.last_at + saves * main.interval_s
@@ -86,10 +86,10 @@ def _recorded_length(journals: Sequence[Journal], main: SeriesTrend | None) -> t
         all_series = (mount.series.get(main.pattern) for mount in history.mounts.values()) if main else ()
         for series in filter(None, all_series):
             if series.saves and (trend := fit_series(series, history.progress, "disk")).left is not None:
-                return trend.done + trend.left, None, "the one that the trainer declared"
+                return trend.done + trend.left, None, "taken from the trainer's settings"
     for history in histories:
         if (ends_at := history.progress.get("ends_at")) and ends_at > history.began:
-            return None, ends_at - history.began, "what the trainer's pace gave"
+            return None, ends_at - history.began, "estimated from the trainer's pace"
     for history in histories:
         if history.deadline and history.deadline > history.began:
             return None, history.deadline - history.began, "the job's time limit"
@@ -162,7 +162,9 @@ def _disk_need(disk: _Disk, duration_s: float, room_now: RoomNow | None, *, is_p
         return round(sum(change(writer).need_bytes(duration_s) for writer in disk.writers))
 
     available = room_now(disk.sample, disk.node, disk.paths, disk.other_bytes) if room_now else None
-    notes = [] if available is not None else ["its room is as the run last saw it"]
+    notes = (
+        [] if available is not None else ["it cannot be measured from here, so this is the room that the run last saw"]
+    )
     available = disk.free_bytes + disk.run_bytes if available is None else available
     need, fixes = total(), []
     least, most = total(lambda writer: writer.extreme(0)), total(lambda writer: writer.extreme(1))
@@ -185,7 +187,7 @@ def _disk_need(disk: _Disk, duration_s: float, room_now: RoomNow | None, *, is_p
             every = format_duration(main.interval_s * len(counts) / fewer)
             pace = f": every {every} instead of {format_duration(main.interval_s)}" if is_paced else ""
             fixes.append(f"save {counted(fewer, 'time')} in all{pace}")
-        fixes.append(f"or free {format_size(need - available)} there")
+        fixes.append(f"free {format_size(need - available)} there")
     node = disk.node if has_nodes else None
     return Need("disk", disk.sample["mount"], node, need, available, need <= available, fixes, notes, span)
 
@@ -198,7 +200,7 @@ def _largest(disk: _Disk) -> float:
 def _per_node(journals: Sequence[Journal], duration_s: float, *, has_nodes: bool) -> list[Need]:
     """The tightest node's need for each kind of memory."""
     needs = []
-    for measure in (shm_need, memory_need):
+    for measure in (shm_need, memory_need, gpu_need):
         each = [measure(journal, journal.start.get("node") if has_nodes else None, duration_s) for journal in journals]
         if found := list(filter(None, each)):
             needs.append(min(found, key=lambda need: (need.fits, need.available_bytes - need.need_bytes)))

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 HOOKS = {
     "zipfile": "zipguard",
     "torch.utils.data.dataloader": "loader",
+    "torch.cuda": "gpu",
+    "accelerate.utils.memory": "gpu",
+    "lightning.pytorch.tuner.batch_size_scaling": "gpu",
+    "pytorch_lightning.tuner.batch_size_scaling": "gpu",
+    "ultralytics.utils.autobatch": "gpu",
     "torch.distributed.distributed_c10d": "collectives",
     "transformers.trainer_callback": "progress",
     "lightning.pytorch.trainer.trainer": "progress",

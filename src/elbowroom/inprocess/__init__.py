@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from elbowroom.errors import UsageError
-from elbowroom.supervisor.options import resolve_options
+from elbowroom.supervisor.options import OPTIONS, resolve_options
 
 if TYPE_CHECKING:
     from elbowroom.inprocess.session import Session
@@ -66,39 +66,35 @@ def guard(
     thin: int | None = None,
     checkpoints: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     overflow: str | os.PathLike[str] | None = None,
+    gpu_overflow: str | int | None = None,
 ) -> Guard:
     """Guards this process and the children that it starts from now on.
 
     The arguments are the options of `elbowroom run`, and default to the same ELBOWROOM_* variables:
 
-    wait: how long a write waits for room, in seconds or as text such as "10m" or "forever". One hour by default.
+    wait: how long a write waits for room, in seconds or as text such as "10m" or "forever". By default 12 hours,
+        but one hour under a scheduler such as Slurm or in CI, and only briefly for caches and logs.
     spill: folders on other filesystems, to which this run's files may be moved when room runs out.
     keep: allows deleting this run's old checkpoints when room runs out, down to this many.
     on_full: a shell command to run when room runs out.
-    notify: apprise URLs that are told about holds, forecasts and failures.
+    notify: apprise URLs that are told when room is running out, when a write waits, and when the job fails.
     observe: only record, and change nothing.
     name: a name for the run.
     thin: allows deleting the optimizer state of all but this many of the newest checkpoints when room runs out.
     checkpoints: globs that say which files or folders are checkpoints, whoever wrote them.
     overflow: the folder to which memory goes when RAM runs out, or "off". A local disk by default.
+    gpu_overflow: how much host RAM may stand in for a full GPU, in bytes or as text such as "20G", or "off". By default
+        what the job's memory limit leaves.
 
     In a process that is guarded already, by an earlier call or by `elbowroom run`, the run goes on, and takes up
-    `wait`, `spill` and `keep`. Raises ElbowroomError for an argument that cannot be used.
+    `wait`, `spill`, `keep`, `thin` and `checkpoints`. Raises ElbowroomError for an argument that cannot be used.
     """
     global _session
-    folders, urls = _texts("spill", spill), _texts("notify", notify)
-    options = resolve_options(
-        wait=wait,
-        spill=folders,
-        keep=keep,
-        on_full=on_full,
-        notify=urls,
-        observe=observe,
-        name=name,
-        thin=thin,
-        checkpoints=_texts("checkpoints", checkpoints),
-        overflow=next(iter(_texts("overflow", overflow)), None),
-    )
+    arguments = locals()
+    given: dict[str, object] = {option.name: arguments[option.name] for option in OPTIONS}
+    given |= {option.name: _texts(option.name, given[option.name]) for option in OPTIONS if option.split}
+    given["overflow"] = next(iter(_texts("overflow", overflow)), None)
+    options = resolve_options(given)
     if sys.platform != "linux":
         print("elbowroom: the guard needs Linux, so this process is not guarded", file=sys.stderr)
         return Guard(None, is_first=False)

@@ -116,9 +116,9 @@ def _join(options: Options, socket_name: str | None) -> JoinReply | None:
         reply = cast("HoldsReply", channel.ask(room, 30, socket_name) or {})
         if "refused" in reply:
             say(f"run {answer['run']} cannot take up spill or keep: {reply['refused']}")
-    chosen = {"on_full": options.on_full, "notify": options.notify, "observe": options.observe, "name": options.name}
-    chosen["overflow"] = options.overflow
-    if ignored := [name for name, value in chosen.items() if value and name not in answer["chosen"]]:
+    fixed = ("on_full", "notify", "observe", "name", "overflow", "gpu_overflow")
+    chosen = [name for name in fixed if getattr(options, name) != getattr(Options(), name)]
+    if ignored := [name for name in chosen if name not in answer["chosen"]]:
         say(f"this process is already guarded, as run {answer['run']}, so {' and '.join(ignored)} cannot be changed")
     return answer
 

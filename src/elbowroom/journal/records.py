@@ -44,6 +44,7 @@ Pattern = Literal[
     "growth",
     "peak",
     "fan-out",
+    "fragmentation",
 ]
 Confidence = Literal["certain", "likely", "unknown"]
 MemoryPart = Literal["main_bytes", "workers_bytes", "queued_bytes", "shared_bytes", "other_bytes"]
@@ -541,6 +542,59 @@ class AddressSpaceRecord(Stamped):
     resident_bytes: Count
 
 
+# GPUs
+
+GpuLevel = Literal["growth", "rescued", "lasting", "share", "gave-up"]
+
+
+class GpuRecord(Stamped):
+    k: Literal["gpu"]
+    gpu: Count
+    name: str
+    total_bytes: Positive
+    used_bytes: Count
+    run_bytes: Count | None
+    others: dict[str, Count]  # bytes by process id
+
+
+class GpuProcess(Stamped):
+    pid: Pid
+    rank: int | None
+    gpu: Count
+    step: Count | None
+    total_bytes: Positive
+    allocated_bytes: Count
+    reserved_bytes: Count
+    share_bytes: Count | None
+
+
+class GpuJobRecord(GpuProcess):
+    k: Literal["gpu_job"]
+    is_between_steps: bool
+    peak_bytes: Count
+    phase: Literal["roomy", "rescued", "lasting", "gave-up"]
+    host_bytes: Count
+    peak_host_bytes: Count
+    lost_s: Seconds
+    slowdown: float | None
+    has_other_plans: bool
+
+
+class GpuErrorRecord(GpuProcess):
+    k: Literal["gpu_error"]
+    request_bytes: Count
+    free_bytes: Count
+    refusal: Literal["off", "never-fitted", "probing", "workspace", "too-slow", "over-share", "driver"] | None
+
+
+class GpuWarningRecord(Stamped):
+    k: Literal["gpu_warning"]
+    gpu: Count
+    level: GpuLevel
+    text: str
+    eta_s: float | None
+
+
 # Clusters
 
 
@@ -622,6 +676,10 @@ Record = (
     | OverflowRecord
     | OomKillRecord
     | AddressSpaceRecord
+    | GpuRecord
+    | GpuJobRecord
+    | GpuErrorRecord
+    | GpuWarningRecord
     | CollectivesRecord
     | RankRecord
     | PeerLostRecord

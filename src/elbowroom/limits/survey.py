@@ -13,6 +13,7 @@ from elbowroom.limits.caches import Cache, folder_bytes, known_caches
 from elbowroom.limits.leftovers import DeletedFile, Segment, deleted_files, stale_segments
 from elbowroom.limits.memory import MemoryReading, find_memory
 from elbowroom.limits.mounts import SHM, Capacity, Mount, mount_of, read_mounts, room_at
+from elbowroom.limits.nvml import Card, read_cards
 from elbowroom.limits.overflow_disk import find_overflow_folder
 from elbowroom.limits.platform import detect_platform
 from elbowroom.limits.probes import Probe, latest_answers
@@ -60,6 +61,7 @@ class Memory:
 class Survey:
     platform: str
     memory: Memory | None
+    gpus: list[Card] | None
     rlimits: dict[str, int | None]
     hard_rlimits: dict[str, int | None]
     places: list[Place]
@@ -100,11 +102,12 @@ def take_survey(paths: Sequence[str], patience_s: float) -> Survey:
     places += [place("cache", cache.path, cache) for cache in known_caches() if cache.variable in _SHOWN_CACHES]
 
     probes: list[Probe] = [
+        lambda: [read_cards()],
         lambda: [stale_segments(_PROCESS_SCAN_S)],
         lambda: [deleted_files(mounts, _PROCESS_SCAN_S)],
         *(partial(_examine, each, mounts, patience_s) for each in places),
     ]
-    stale, deleted, *answers = latest_answers(probes, patience_s)
+    gpus, stale, deleted, *answers = latest_answers(probes, patience_s)
     places = [answer or unexamined for answer, unexamined in zip(answers, places, strict=True)]
 
     # Python passes over a TMPDIR that it cannot use, so the place that matters is then the next in line.
@@ -115,6 +118,7 @@ def take_survey(paths: Sequence[str], patience_s: float) -> Survey:
     return Survey(
         platform=detect_platform(),
         memory=_memory(),
+        gpus=gpus,
         rlimits=read_rlimits(),
         hard_rlimits=read_rlimits(hard=True),
         places=places,

@@ -9,7 +9,7 @@ from elbowroom.journal.records import DiskSample, FileGroup
 from elbowroom.limits.mounts import SHM
 from elbowroom.report.state import Node
 
-Resource = Literal["disk", "quota", "inodes", "shm", "memory"]
+Resource = Literal["disk", "quota", "inodes", "shm", "memory", "gpu"]
 
 _NOTABLE_INODES = 0.5  # the share in use from which inodes are worth a bar
 
@@ -28,7 +28,8 @@ class Gauge:
     saves_left: int | None = None
     short_bytes: int | None = None
     lifted_bytes: int | None = None
-    overflowed_bytes: int | None = None
+    overflowed_bytes: int | None = None  # to disk; from a GPU, to host RAM
+    gpu: int | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,26 @@ def gauges(node: Node) -> list[Gauge]:
         on_disk = overflow["bytes" if node.is_live else "peak_bytes"] if overflow else None
         seconds_left = left_s if left_s > 0 else None
         found.append(Gauge("memory", None, used, limit, None, memory["t"], seconds_left, overflowed_bytes=on_disk))
-    return found
+    return found + [_gpu_gauge(node, gpu) for gpu in sorted({sample["gpu"] for sample in node.journal.all("gpu")})]
+
+
+def _gpu_gauge(node: Node, gpu: int) -> Gauge:
+    samples = node.journal.all("gpu", gpu=gpu)
+    sample = samples[-1] if node.is_live else max(samples, key=lambda each: each["used_bytes"])
+    reports = {report["pid"]: report for report in node.journal.all("gpu_job", gpu=gpu)}.values()
+    warning = node.journal.last("gpu_warning", gpu=gpu) if node.is_live else None
+    left_s = warning["t"] + warning["eta_s"] - node.until if warning and warning["eta_s"] else 0
+    return Gauge(
+        resource="gpu",
+        mount=None,
+        used=sample["used_bytes"],
+        limit=sample["total_bytes"],
+        by_run=sample["run_bytes"],
+        sampled=sample["t"],
+        seconds_left=left_s if left_s > 0 else None,
+        overflowed_bytes=sum(report["host_bytes" if node.is_live else "peak_host_bytes"] for report in reports),
+        gpu=gpu,
+    )
 
 
 def growers(node: Node) -> list[Grower]:

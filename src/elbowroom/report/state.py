@@ -17,6 +17,7 @@ State = Literal["held", "running", "failed", "lost", "ended", "finished"]
 Outcome = Literal["waiting", "resumed", "failed", "ended"]
 
 STATES: tuple[State, ...] = ("held", "running", "failed", "lost", "ended", "finished")  # a run takes its nodes' first
+_WARNINGS = ("forecast", "memory_warning", "gpu_warning")
 _TAIL_BYTES = 65536
 _OVERDUE_S = 60  # a remedy at work stretches the wait a little
 
@@ -85,7 +86,7 @@ def read_nodes(journals: Sequence[Journal], now: float) -> list[Node]:
 
     def trouble(node: Node) -> tuple[object, ...]:
         was_short = any(node.journal.last(kind) for kind in ("failure", "oom_kill", "damaged"))
-        was_warned = bool(node.holds) or any(node.journal.last(kind) for kind in ("forecast", "memory_warning"))
+        was_warned = bool(node.holds) or any(node.journal.last(kind) for kind in _WARNINGS)
         rank = node.journal.start.get("rank") or 0
         return node.state != "held", not was_short, not was_warned, STATES.index(node.state), rank, node.began
 

@@ -1,6 +1,6 @@
 """What happened during a run, in words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from elbowroom.journal.reader import Journal
@@ -20,7 +20,7 @@ class Moment:
     at: float
     kind: Kind
     text: str
-    resource: str | None  # a mount point, or "memory"
+    resource: str | None  # a mount point, "memory", or such as "GPU 0"
     detail: str = ""
 
 
@@ -70,6 +70,9 @@ def _moment_of(record: Record, cwd: str | None, mounts: list[str]) -> Moment | N
         return _warning(at, record["text"], record["mount"])
     if record["k"] == "memory_warning":
         return _warning(at, record["text"], "memory")
+    if record["k"] == "gpu_warning":
+        moment = _warning(at, record["text"], f"GPU {record['gpu']}")
+        return replace(moment, kind="remedy") if record["level"] in ("rescued", "lasting") else moment
     if record["k"] == "remedy":
         return Moment(at, "remedy", record["text"], mount_of(record["path"]))
     if record["k"] == "remedy_failed":

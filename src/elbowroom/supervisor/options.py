@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 from elbowroom.errors import UsageError
-from elbowroom.units import parse_duration
+from elbowroom.units import parse_duration, parse_size
 
 UNATTENDED_WAIT_S = 3600.0  # under a scheduler or in CI, where waiting is paid for and blocks a queue
 _OVERNIGHT_WAIT_S = 12 * 3600.0
@@ -32,42 +34,43 @@ class Options:
     thin: int | None = None
     checkpoints: list[str] = field(default_factory=list)  # absolute globs
     overflow: str | None = None  # a folder, or OVERFLOW_OFF; None: elbowroom chooses one
+    gpu_overflow: int | None = None  # bytes, and 0 is off; None: what the memory limit leaves
 
 
-def resolve_options(
-    *,
-    wait: str | float | None = None,
-    spill: Sequence[str | os.PathLike[str]] = (),
-    keep: str | int | None = None,
-    on_full: str | None = None,
-    notify: Sequence[str] = (),
-    observe: bool = False,
-    name: str | None = None,
-    thin: str | int | None = None,
-    checkpoints: Sequence[str] = (),
-    overflow: str | None = None,
-) -> Options:
-    """Checks the arguments, and fills those that were left out from the environment."""
-    wait = _variable("WAIT") if wait is None else wait
-    keep = _variable("KEEP") if keep is None else keep
-    thin = _variable("THIN") if thin is None else thin
-    if isinstance(wait, int | float) and not wait >= 0:
-        raise UsageError(f"wait must be 0 or more seconds, not {wait!r}")
-    if not spill:
-        _refuse_url(_variable("SPILL") or "")  # whole, since the list is split at colons
-    folders = spill or _listed("SPILL")
-    return Options(
-        wait_s=parse_duration(wait) if isinstance(wait, str) else wait,
-        spill=[parse_spill(folder) for folder in folders],
-        keep=None if keep is None else parse_keep(keep),
-        on_full=on_full or _variable("ON_FULL"),
-        notify=list(notify) or (_variable("NOTIFY") or "").split(),
-        observe=observe or _switch("OBSERVE"),
-        name=name or _variable("NAME"),
-        thin=None if thin is None else parse_keep(thin, "--thin"),
-        checkpoints=[parse_glob(pattern) for pattern in checkpoints or _listed("CHECKPOINTS")],
-        overflow=_parse_overflow(_variable("OVERFLOW") if overflow is None else overflow),
-    )
+class Option(NamedTuple):
+    """Its name is the argument of `guard()`, and gives the flag and the variable."""
+
+    name: str
+    metavar: str | None  # None for a switch
+    parse: Callable[[Any], Any]
+    help: str
+    split: Callable[[str], list[str]] | None = None  # of the variable, if the option may be repeated
+
+    @property
+    def field(self) -> str:
+        return "wait_s" if self.name == "wait" else self.name
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"ELBOWROOM_{self.name.upper()}"
+
+
+def resolve_options(given: Mapping[str, Any]) -> Options:
+    """Checks the values, which are by option's name, and fills those that were left out from the environment."""
+    values: dict[str, Any] = {}
+    for option in OPTIONS:
+        value, text = given.get(option.name), os.environ.get(option.variable, "")
+        if option.split:
+            values[option.field] = [option.parse(each) for each in value or option.split(text)]
+        elif value is not None and (value or option.parse not in (str, _parse_switch)):
+            values[option.field] = option.parse(value)
+        elif text:
+            values[option.field] = option.parse(text)
+    return Options(**values)
 
 
 def default_wait_s() -> float:
@@ -105,24 +108,73 @@ def parse_glob(pattern: str) -> str:
     return os.path.normpath(pattern if os.path.isabs(pattern) else os.path.join(glob.escape(os.getcwd()), pattern))
 
 
-def _parse_overflow(value: str | None) -> str | None:
-    if value is None or value == OVERFLOW_OFF:
+def _parse_wait(value: str | float) -> float:
+    if isinstance(value, str):
+        return parse_duration(value)
+    if not value >= 0:
+        raise UsageError(f"wait must be 0 or more seconds, not {value!r}")
+    return value
+
+
+def _parse_overflow(value: str) -> str:
+    if value == OVERFLOW_OFF:
         return value
     if not value or "\0" in value:
         raise UsageError(f"--overflow takes a folder or 'off', not {value!r}")
     return os.path.abspath(os.path.expanduser(value))
 
 
-def _listed(name: str) -> list[str]:
-    return [entry for entry in (_variable(name) or "").split(os.pathsep) if entry]
+def _parse_gpu_overflow(value: str | int) -> int:
+    try:
+        return 0 if value == OVERFLOW_OFF else parse_size(str(value))
+    except UsageError:
+        raise UsageError(f"--gpu-overflow takes a size such as 20G, or 'off', not {value!r:.40}") from None
 
 
-def _variable(name: str) -> str | None:
-    return os.environ.get(f"ELBOWROOM_{name}") or None
+def _parse_switch(value: str | bool) -> bool:
+    word = value.strip().lower() if isinstance(value, str) else "1"
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise UsageError(f"ELBOWROOM_OBSERVE must be 1 or 0, not {word!r}")
+    return word in ("1", "true", "yes", "on")
 
 
-def _switch(name: str) -> bool:
-    value = (_variable(name) or "0").strip().lower()
-    if value not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise UsageError(f"ELBOWROOM_{name} must be 1 or 0, not {value!r}")
-    return value in ("1", "true", "yes", "on")
+def _split_paths(text: str) -> list[str]:
+    return [entry for entry in text.split(os.pathsep) if entry]
+
+
+def _split_folders(text: str) -> list[str]:
+    _refuse_url(text)  # whole, since the list is split at colons
+    return _split_paths(text)
+
+
+OPTIONS = (
+    Option(
+        "wait",
+        "TIME",
+        _parse_wait,
+        "how long every write waits for room: 90s, 2h, 0 or forever "
+        "(default: 12h, but 1h under a scheduler or in CI, and only briefly for caches and logs)",
+    ),
+    Option("spill", "DIR", parse_spill, "when a disk is full, move this run's files to DIR", _split_folders),
+    Option("keep", "N", parse_keep, "when a disk is full, delete this run's checkpoints, except the newest N"),
+    Option(
+        "thin",
+        "N",
+        partial(parse_keep, flag="--thin"),
+        "when a disk is full, delete the optimizer state in this run's checkpoints, except in the newest N",
+    ),
+    Option(
+        "checkpoints", "GLOB", parse_glob, "count these as this run's checkpoints, whoever wrote them", _split_paths
+    ),
+    Option("on_full", "CMD", str, "when a disk is full, run this shell command"),
+    Option("overflow", "DIR|off", _parse_overflow, "where memory goes when RAM is full (default: a local disk)"),
+    Option(
+        "gpu_overflow",
+        "SIZE|off",
+        _parse_gpu_overflow,
+        "how much host RAM may stand in for a full GPU (default: what the job's memory limit leaves)",
+    ),
+    Option("notify", "URL", str, "also send warnings to this apprise URL, such as ntfys://TOPIC", str.split),
+    Option("observe", None, _parse_switch, "only watch and record; rescue nothing"),
+    Option("name", "NAME", str, "a name for the run, to use in place of its id"),
+)

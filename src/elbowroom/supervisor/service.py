@@ -101,6 +101,7 @@ class Supervisor:
         remedies = self._add("Remedies", lambda: _remedies(run, disks, holds, saves, runaways))
         self._add("Forecasts", lambda: _forecasts(run, disks, holds, remedies))
         self._memory = self._add("Memory", lambda: _memory(run, disks))
+        self._add("Gpus", lambda: _gpus(run))
         self._add("Cluster", lambda: _cluster(run, holds))
         if options.notify:
             self._add("Notify", lambda: _notify(run))
@@ -372,6 +373,12 @@ def _memory(run: Run, disks: Disks) -> Memory:
     from elbowroom.supervisor.memory.part import Memory
 
     return Memory(run, disks)
+
+
+def _gpus(run: Run) -> Part:
+    from elbowroom.supervisor.monitors.gpu import Gpus
+
+    return Gpus(run)
 
 
 def _cluster(run: Run, holds: Holds) -> Part:

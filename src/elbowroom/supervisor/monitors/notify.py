@@ -115,6 +115,7 @@ class Notify(Part):
         self._last_hold_at = -math.inf
         self._ending = ""
         self._has_overflowed = False
+        self._gpu_levels: set[str] = set()  # those that were sent
         self._damaged: list[DamagedFile] = []
         self._told_damaged: set[str] = set()
 
@@ -130,6 +131,9 @@ class Notify(Part):
                 self._send("has lost a process, and may hang", [record["text"]], "failure")
             case "memory_warning":
                 self._send("is running out of memory", [record["text"]], "warning")
+            case "gpu_warning" if record["level"] not in self._gpu_levels:
+                self._gpu_levels.add(record["level"])
+                self._send("is running out of GPU memory", [record["text"]], "warning")
             case "hold":
                 now = time.monotonic()
                 due = now + _LASTING_HOLD_S if now - self._last_hold_at < _QUIET_S else now

@@ -1,0 +1,160 @@
+"""After each step of a job that has been rescued: gives the host's memory back, or puts what is cold there instead."""
+
+import sys
+
+from .gpu_rules import Outlived, Shortages, whole_grains
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .gpu_library import Library
+
+torch = sys.modules["torch"]  # type: Any
+
+_WORTH_MOVING_BYTES = 48 << 20
+_RETURN_MARGIN_BYTES = 320 << 20  # a little more than what the library leaves free on the card
+_RETURN_CHECK_STEPS = 16
+_FIRST_PROBE_STEPS = 256
+
+
+class Placement:
+    def __init__(self, library: "Library") -> None:
+        self._library = library
+        self._state = library.state
+        self._shortages = Shortages()
+        self._outlived = None  # type: Outlived | None  # while a shortage lasts
+        self._streams = {}  # type: dict[int, Any]  # by device; torch keeps each stream's segments apart
+        self._cold = []  # type: list[tuple[int, int]]
+        self._cold_bytes = 0  # of those ranges, on the host
+        self._settled_bytes = 0  # allocated at the last look for a leak
+        self._looks_due = 0
+        self._quiet_steps = 0
+        self._rest_steps, self._rest_until = 1, 0
+        self.has_graphs = False
+
+    @property
+    def is_lasting(self) -> bool:
+        return self._outlived is not None
+
+    def after_step(self, step: int, optimizer: "Any") -> None:
+        """Without an optimizer, it is called at any moment of an inference loop."""
+        state = self._state
+        short_bytes = state.peak_host_bytes - self._cold_bytes
+        self._quiet_steps = 0 if short_bytes > 0 else self._quiet_steps + 1
+        if self.is_lasting:
+            self._follow_leak(optimizer)
+        if short_bytes > 0 and step >= self._rest_until:
+            self._after_short_step(step, short_bytes, optimizer)
+        elif self.is_lasting and self._quiet_steps:
+            self._return_if_room()
+        self._cold_bytes = min(self._cold_bytes, state.host_bytes)
+        state.peak_host_bytes = state.host_bytes
+        if not (state.host_bytes or self.is_lasting):
+            state.is_short = False
+
+    def _after_short_step(self, step: int, short_bytes: int, optimizer: "Any") -> None:
+        torch.cuda.empty_cache()  # torch would go on using a cached block of host RAM like any other
+        lasting_bytes = self._shortages.lasting_bytes(step, short_bytes, self.is_lasting)
+        if lasting_bytes:
+            has_moved = self._set_state_aside(optimizer, lasting_bytes)
+            # With nothing to move, emptying the cache at every step would only add to the cost.
+            self._rest_steps = 1 if has_moved else 2 * self._rest_steps
+            self._rest_until = step + self._rest_steps
+            self._find_cold(optimizer)
+        self._arrange()
+
+    def _arrange(self) -> None:
+        self._cold_bytes = self._library.arrange(self._cold)
+
+    def _follow_leak(self, optimizer: "Any") -> None:
+        """Moves what the job adds before the card lacks it. A block has to be seen more than once."""
+        if abs(torch.cuda.memory_allocated(self._state.device) - self._settled_bytes) >= _WORTH_MOVING_BYTES:
+            self._looks_due = _least_age(optimizer) + 1
+        if self._looks_due:
+            self._looks_due -= 1
+            self._find_cold(optimizer)
+            self._arrange()
+
+    def _find_cold(self, optimizer: "Any") -> None:
+        own_streams = {stream.cuda_stream for stream in self._streams.values()}
+        parameters = [each for group in optimizer.param_groups for each in group["params"]] if optimizer else []
+        hot = {_address(tensor) for each in parameters for tensor in (each, each.grad)}
+        set_aside, blocks = [], []
+        for segment in torch.cuda.memory_snapshot():
+            address = segment["address"]
+            if segment["stream"] in own_streams:
+                set_aside.append((address, segment["total_size"]))
+                continue
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated" and address not in hot:
+                    blocks.append((address, block["size"]))
+                address += block["size"]
+        self._outlived = self._outlived or Outlived(blocks)
+        self._cold = whole_grains(set_aside + self._outlived.look(blocks, _least_age(optimizer)))
+        self._settled_bytes = torch.cuda.memory_allocated(self._state.device)
+
+    def _set_state_aside(self, optimizer: "Any", wanted_bytes: int) -> bool:
+        """Copies optimizer state, which a step reads once, into segments of its own that can be moved."""
+        if not self._may_change_addresses(optimizer):
+            return False
+        device = self._state.device
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.ExternalStream(self._library.new_stream(device), device)
+        stream = self._streams[device]
+        segments = [each for each in torch.cuda.memory_snapshot() if each["stream"] == stream.cuda_stream]
+        aside = [(each["address"], each["address"] + each["total_size"]) for each in segments]
+        moved_bytes = 0 if self.is_lasting else sum(end - start for start, end in aside)  # from an earlier shortage
+        tensors = [value for state in optimizer.state.values() for value in state.values() if _address(value)]
+        torch.cuda.synchronize(device)
+        for tensor in sorted(tensors, key=_address):  # neighbours, so that whole segments come free
+            storage = tensor.untyped_storage()
+            is_aside = any(start <= storage.data_ptr() < end for start, end in aside)
+            if moved_bytes < wanted_bytes and tensor.device.index == device and _is_plain(tensor) and not is_aside:
+                _copy_to_stream(tensor, stream)
+                moved_bytes += storage.nbytes()
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+        return moved_bytes > 0
+
+    def _may_change_addresses(self, optimizer: "Any") -> bool:
+        """A graph keeps the addresses that it captured, and another library's optimizer may keep them too."""
+        if self.has_graphs or self._state.cannot_move or not type(optimizer).__module__.startswith("torch.optim."):
+            return False
+        return not any(group.get("capturable") for group in optimizer.param_groups)
+
+    def _return_if_room(self) -> None:
+        steps = self._quiet_steps
+        if steps >= _FIRST_PROBE_STEPS and steps & (steps - 1) == 0:
+            torch.cuda.empty_cache()  # it may be holding on to what spikes needed that have ceased
+        elif steps % _RETURN_CHECK_STEPS == _RETURN_CHECK_STEPS - 1:
+            free_bytes = self._library.free_bytes(self._state.device)
+            if free_bytes > self._state.host_bytes + _RETURN_MARGIN_BYTES:
+                self._cold, self._outlived, self._rest_steps = [], None, 1
+                self._arrange()
+
+
+def _least_age(optimizer: "Any") -> int:
+    """In the middle of a step, more of the passing tensors are found twice by chance."""
+    return 1 if optimizer else 3
+
+
+def _address(value: "Any") -> int:
+    """0 for anything but an ordinary tensor on a card."""
+    is_ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return value.data_ptr() if is_ordinary and value.is_cuda else 0
+
+
+def _is_plain(tensor: "Any") -> bool:
+    """Whether it has a storage of some size to itself, which torch allocated."""
+    storage = tensor.untyped_storage()
+    return bool(storage.nbytes() == tensor.nbytes >= 1 << 20 and storage.resizable())
+
+
+def _copy_to_stream(tensor: "Any", stream: "Any") -> None:
+    """Resizing allocates anew and copies, even to the same size, and every view of the storage follows it."""
+    user = torch.cuda.current_stream(tensor.device)
+    tensor.record_stream(stream)
+    with torch.cuda.stream(stream):
+        tensor.untyped_storage().resize_(tensor.nbytes)
+    tensor.record_stream(user)
