@@ -34,7 +34,7 @@ class Options:
     thin: int | None = None
     checkpoints: list[str] = field(default_factory=list)  # absolute globs
     overflow: str | None = None  # a folder, or OVERFLOW_OFF; None: elbowroom chooses one
-    gpu_overflow: int | None = None  # bytes, and 0 is off; None: what the memory limit leaves
+    gpu_overflow: int | None = None  # bytes, and 0 is off; None: not chosen, and so off
 
 
 class Option(NamedTuple):
@@ -172,7 +172,7 @@ OPTIONS = (
         "gpu_overflow",
         "SIZE|off",
         _parse_gpu_overflow,
-        "how much host RAM may stand in for a full GPU (default: what the job's memory limit leaves)",
+        "how much host RAM may stand in for a full GPU (default: off)",
     ),
     Option("notify", "URL", str, "also send warnings to this apprise URL, such as ntfys://TOPIC", str.split),
     Option("observe", None, _parse_switch, "only watch and record; rescue nothing"),
