@@ -107,6 +107,7 @@ def test_a_models_prose_is_no_error(prose):
         ),
         ("{}Plan failed with an OutOfMemoryError: CUDA out of memory.\n", "conv.py:9: UserWarning: ", "gpu-memory"),
         ("WARNING: CUDA out of memory\n{}", "error: *** JOB 7 CANCELLED DUE TO TIME LIMIT ***\n", "gpu-memory"),
+        ("{}srun: error: n1: task 0: Killed\n", "srun: forcing job termination\n", "memory"),
     ],
 )
 def test_one_detail_shows_that_nothing_ran_out(log, detail, cause):

@@ -36,6 +36,7 @@ def test_a_run_that_dies_before_its_first_step_is_a_run():
     verdict = explain(OPENING + traceback(CUDA) + LAUNCHER + OPENING + traceback(ENOSPC, "io.py write"))
     assert (verdict.cause, verdict.confidence) == ("disk", "certain")
     assert verdict.evidence[0].startswith("line 12: ")
+    assert "This is the last, from line 8." in verdict.evidence[-2]
 
 
 def test_a_run_with_no_steps_to_show_has_to_get_as_far_as_the_one_before():
@@ -154,3 +155,15 @@ def test_an_exception_that_was_caught_is_outlived_by_ordinary_output():
     assert explain(traceback(CUDA) + "".join(served)).cause == "none"
     assert explain(traceback(CUDA) + "".join(served[:6])).confidence == "likely"
     assert explain(uncaught(CUDA) + "".join(served)).cause == "gpu-memory"
+
+
+def test_a_job_that_caught_an_error_and_was_killed_later_died_of_the_kill():
+    kill = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.batch\n"
+    assert explain(traceback(CUDA) + kill).cause == "memory"
+    assert explain(uncaught(CUDA) + kill).cause == "gpu-memory"
+
+
+@pytest.mark.parametrize(("lines", "cause"), [(5, "disk"), (500, "none")])
+def test_a_message_long_before_an_unrelated_crash_is_not_its_cause(lines, cause):
+    log = "tee: a.log: No space left on device\n" + "building a layer\n" * lines + uncaught("KeyError: 1")
+    assert explain(log).cause == cause

@@ -115,7 +115,7 @@ ADVICE: dict[Cause, Advice] = {
         tell="ulimit -l",
     ),
     "truncated-file": Advice(
-        "a file ends too early",
+        "the job read a file that ends too early",
         "A full disk or a kill may have cut a save or a download short.",
         ("Download or make the file again, on a disk with room, or use the checkpoint before it.",),
         "To find out what cut it short, run `elbowroom explain` on the log of the job that wrote it.",

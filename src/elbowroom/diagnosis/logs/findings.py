@@ -27,6 +27,7 @@ class Finding(Meaning):
     cause: Cause
     strength: Strength
     is_kill: bool = False
+    is_caught: bool = False  # the program printed the traceback itself
     frames: list[Line] = field(default_factory=list)
     clues: list[tuple[Log, int]] = field(default_factory=list)  # other lines that decided what it means
     notes: list[str] = field(default_factory=list)  # sentences on what the log's figures show
@@ -152,10 +153,10 @@ def _follow(finding: Finding, progress: Progress, *, is_vague: bool) -> None:
         finding.survived = progress.survived_error(line, raised=bool(finding.frames), in_passing=in_passing)
         if is_vague and in_passing:  # plain talk, with nothing to mark it as an error
             finding.survived |= progress.survived_warning(line, needs_failure=False, is_vague=True)
-        is_caught = was_caught(finding.log, finding.frames)
-        finding.survived |= is_caught and progress.outlived(line)
+        finding.is_caught = was_caught(finding.log, finding.frames)
+        finding.survived |= finding.is_caught and progress.outlived(line)
         finding.went_on = progress.went_on(line) or (progress.has_bug_after(line) and not _is_chained(finding))
-        if in_passing or is_caught:
+        if in_passing or finding.is_caught:
             has_next_step = in_passing and progress.steps_between(line.end, progress.end) > 0
             finding.went_on |= has_next_step or progress.lines_after(line) > _LAST_WORDS
     if finding.tag == "some-advice" and level != "error" and not finding.frames and progress.fails_after(line):
@@ -182,4 +183,7 @@ def find_all(log: Log, logs: Sequence[Log]) -> list[Finding]:
             findings.append(finding)
         if finding.cause != "none":
             findings.append(finding)
+    kills = [each.position for each in findings if each.is_kill and each.strength == "proof"]
+    for finding in findings:  # a job that handled an error, and was killed later, died of the kill
+        finding.survived |= finding.is_caught and any(finding.position < kill for kill in kills)
     return findings

@@ -146,7 +146,9 @@ def judge(logs: Sequence[Log], *, guarded: bool = False) -> Verdict:
     chosen = _root(findings)
     verdict = _shortage(chosen, findings, logs, guarded=guarded) if chosen else no_shortage(runs, findings)
     earlier = [death for _, deaths in subjects for death in deaths][-2:]
-    mentions = [f"An earlier run failed ({each.cause}) at {each.log.quote(each.position)}" for each in earlier]
+    later_runs = [run for run, log in zip(runs, logs, strict=True) if run is not log and not log.cells]
+    mentions = [f"The log holds several runs. This is the last, from line {run.first_line}." for run in later_runs[:1]]
+    mentions += [f"An earlier run failed ({each.cause}) at {each.log.quote(each.position)}" for each in earlier]
     return replace(verdict, evidence=[*verdict.evidence, *mentions])
 
 

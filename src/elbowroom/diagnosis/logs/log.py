@@ -84,6 +84,10 @@ class Log(Text):
         origin = self._origins[bisect_right(self._origins, position, key=lambda each: each.position) - 1]
         return Origin(position, origin.label, origin.line + self.original.count("\n", origin.position, position))
 
+    @property
+    def first_line(self) -> int:
+        return self._origins[0].line
+
     def part(self, start: int, end: int) -> "Log":
         """A stretch as a log of its own, with the same line numbers."""
         origins = [self._origin_of(start), *(each for each in self._origins if start < each.position < end)]

@@ -51,7 +51,7 @@ def no_shortage(logs: Sequence[Log], findings: list[Finding]) -> Verdict:
             )
     survived = [finding for finding in findings if finding.cause != "none"]
     evidence = [f"{finding.log.quote(finding.position)} (The job went on after this.)" for finding in survived[-1:]]
-    found = "It survived the shortage shown below" if survived else "The log shows no shortage"
+    found = "The shortage that is mentioned below did not end it" if survived else "The log shows no shortage"
     confidence: Confidence
     for log in logs:
         if (position := _last_error(log)) is None:
@@ -77,7 +77,10 @@ def no_shortage(logs: Sequence[Log], findings: list[Finding]) -> Verdict:
         confidence, evidence = "unknown", [survived[-1].log.quote(survived[-1].position)]
         summary = "The log ends on the warning below, with no error. If the job just stopped, that may be why."
     elif survived:
-        confidence, summary = "likely", "The job survived the shortage shown below, and the log shows no later failure."
+        confidence, summary = (
+            "likely",
+            "The job went on after the shortage that is mentioned below, and the log shows no failure.",
+        )
     else:
         confidence = "unknown"
         summary = "No shortage and no error were found. If the job just stopped, see the scheduler's log or `dmesg -T`."

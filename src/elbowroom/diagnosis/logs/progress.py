@@ -67,6 +67,7 @@ _OUTERMOST = re.compile(r"in <module>|_run_module_as_main|Cell In|ipython-input|
 _ENDED_FROM_OUTSIDE = re.compile(r"DUE TO [A-Z]|CANCELLED|KeyboardInterrupt")
 _EPILOGUE_LENGTH = 3000
 STRAGGLERS = 2  # progress lines that a dying job still prints: other ranks' last step, and bars redrawn on exit
+_FAR_APART = 100  # lines between a message and a fault of the program's own that has nothing to do with it
 _MOST_FAILURES = 500
 _FAR_ON = 20
 _LINES_ON = 3  # ordinary lines after a warning that show life, where progress has no form that we know
@@ -252,6 +253,9 @@ class Progress:
         finished = bool(self._finishes) and self._finishes[-1] > (self.steps[first] if steps else line.end)
         failure = self._next_failure(line)
         coped = coped and (failure is None or self.steps_between(line.end, failure) > 0)
+        is_far = failure is not None and self.log.original.count("\n", line.end, failure) > _FAR_APART
+        if in_passing and is_far and self.has_bug_after(line):
+            return True
         if not steps:
             return coped and finished
         if steps <= STRAGGLERS:

@@ -67,7 +67,7 @@ class Wording:
         if self._device and self._device.name == "Apple GPU":
             return "It shares RAM with everything else on the machine."
         if root.cure and root.has_figures:
-            return "The job itself need not be too large."
+            return "The request would otherwise have fitted."
         return ADVICE[root.cause].contrast
 
     def _tell(self) -> str:

@@ -299,7 +299,7 @@ CONTEXTS = [
         """
         DUE TO {TIME LIMIT|PREEMPTION|NODE FAILURE|JOB REQUEUE}
         {TERM_RUNLIMIT|TERM_OWNER|DeadlineExceeded|KeyboardInterrupt|WORKER TIMEOUT|failed liveness probe}
-        Control-C detected
+        {Control-C detected|srun: forcing job termination|srun: sending Ctrl-C}
         job killed: walltime
         CANCELLED by #
         {Liveness probe failed|job killed: cput|job killed: ncpus|exceeds job hard limit "h_rt"|was preempted}
