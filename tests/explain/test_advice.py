@@ -154,6 +154,7 @@ def test_no_two_fixes_are_alike_and_each_is_a_sentence(place):
 def test_every_sentence_in_the_rules_is_short():
     for each in [*RULES, *CONTEXTS]:
         assert len(each.says) <= 105 and ". " not in each.says, each.says
-    fixes = [fix for each in [*RULES, *CONTEXTS, *ADVICE.values(), *ACCELERATORS] for fix in each.fixes]
+    fixes = [fix for each in [*RULES, *CONTEXTS, *ACCELERATORS] for fix in each.fixes]
+    fixes += [fix for advice in ADVICE.values() for fix in (advice.more, *advice.less)]
     fixes += [fix for platform in PLATFORMS for fix in platform.fixes.values()]
     assert [fix for fix in fixes if len(fix) > 155] == []

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from elbowroom import explain
-from elbowroom.diagnosis.logs import fixes_for
+from elbowroom.diagnosis.logs.advice import ADVICE
 from elbowroom.diagnosis.logs.phrases import Phrases, Text
 from elbowroom.diagnosis.logs.platforms import PLATFORMS
 from elbowroom.diagnosis.logs.rules import CONTEXTS, RULES
@@ -155,6 +155,7 @@ WORDINGS = {
         Error: Premature end of Content-Length delimited message body
         pods "a" is forbidden: exceeded quota: q, requested: limits.memory=8Gi
         RuntimeError: shape '[9, 9]' is invalid for input of size 7
+        CUDA graphs take some room. If you run out of memory, turn them off
         If out-of-memory errors occur during capture, lower the batch size
         RuntimeError: CUDA error: an illegal memory access was encountered
         triton.OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.
@@ -199,7 +200,7 @@ def test_every_phrase_compiles_and_every_context_has_something_to_apply_to():
 @pytest.mark.parametrize("cause", CAUSES)
 def test_every_cause_has_rules_fixes_and_a_section_in_the_docs(cause):
     assert any(rule.cause == cause for rule in RULES)
-    assert fixes_for(cause) and not any("elbowroom run" in fix for fix in fixes_for(cause))
+    assert ADVICE[cause].more and "elbowroom run" not in str([ADVICE[cause].more, *ADVICE[cause].less])
     assert f"\n## {cause}\n" in (Path(__file__).parents[2] / "docs/reference/causes.md").read_text()
 
 

@@ -9,14 +9,13 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from elbowroom.diagnosis.logs.advice import fixes_for
 from elbowroom.diagnosis.logs.judge import judge
 from elbowroom.diagnosis.logs.log import Log
 from elbowroom.diagnosis.logs.reading import CHUNK_BYTES, NotText, is_zipped_log, read_logs, read_stream
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.errors import ElbowroomError, UsageError
 
-__all__ = ["explain", "explain_files", "explain_text", "fixes_for", "is_zipped_log"]
+__all__ = ["explain", "explain_files", "explain_text", "is_zipped_log"]
 
 
 def explain(text_or_exception: str | bytes | BaseException) -> Verdict:

@@ -14,13 +14,9 @@ class Advice(NamedTuple):
     tell: str = "elbowroom check"  # run where the job ran, it tells this cause from its look-alikes
     more_first: bool = False  # getting more is the easier of the two
 
-    @property
-    def fixes(self) -> list[str]:
-        return [self.more, *self.less] if self.more_first else [*self.less, self.more]
 
-
-_HOLD = "`elbowroom run -- COMMAND` would have paused the job instead, so that you could make room."
-_RAISE = "`elbowroom run -- COMMAND` would have raised this limit for the job, as far as the system allows."
+_HOLD = "`elbowroom run -- COMMAND` can pause the job at a failed write instead, so that you can make room."
+_RAISE = "`elbowroom run -- COMMAND` raises this limit when the job meets it, as far as the system allows."
 
 ADVICE: dict[Cause, Advice] = {
     "disk": Advice(
@@ -122,8 +118,3 @@ ADVICE: dict[Cause, Advice] = {
         tell="ls -l FILE",
     ),
 }
-
-
-def fixes_for(cause: Cause) -> list[str]:
-    """The lasting fixes for a cause on any platform, without the advice to run under elbowroom."""
-    return ADVICE[cause].fixes if cause in ADVICE else []

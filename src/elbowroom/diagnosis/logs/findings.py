@@ -64,7 +64,9 @@ def _best_on_each_line(log: Log) -> list[tuple[Rule, int, Line]]:
         rival = chosen.get(line.start)
         outranks = rival and _is_weak(rival[0]) and not _is_weak(rule) and rule.strength != "warning"
         outranks = outranks or (rival and rival[0].cause == "none" != rule.cause and rival[0].strength != "harmless")
-        if (not rival or outranks) and not is_quoted(log, line, start):
+        # A phrase with a gap may begin in one sentence and end in the advice of the next.
+        places = (start, end - 1) if ". " in log.original[start:end] and end <= line.end else (start,)
+        if (not rival or outranks) and not any(is_quoted(log, line, place) for place in places):
             chosen[line.start] = rule, start, line
     # A line too long to have ends is cleared by a harmless phrase anywhere near.
     calm = {start // 256 for rule, start, line in chosen.values() if rule.strength == "harmless" and line.is_cut}
