@@ -18,6 +18,8 @@ from elbowroom.limits.mounts import mount_of, read_mounts
 from elbowroom.limits.probes import latest_answers
 from elbowroom.limits.procfs import all_pids, open_files
 
+NO_ANSWER = "rclone does not answer, as when its server is out of reach or its cache has no room"
+
 _POLL_S, _PATIENCE_S = 0.2, 10.0
 _CLOCK_SLACK_S = 2.0
 _UPLOAD_START_S, _SLOWEST_BYTES_PER_S = 60.0, 500_000
@@ -72,7 +74,7 @@ def find_upload_cache(folder: str) -> UploadCache | None:
     """
     (answer,) = latest_answers([partial(_answers, folder)], _PATIENCE_S)
     if answer is None:
-        raise OSError(errno.ETIMEDOUT, "rclone does not answer")
+        raise OSError(errno.ETIMEDOUT, NO_ANSWER)
     if isinstance(answer[0], OSError):
         raise answer[0]
     return cast("UploadCache | None", answer[0])

@@ -11,7 +11,7 @@ from elbowroom.fileops.claim import Claim, InUse
 from elbowroom.fileops.copying import Progress, are_identical, copy_file, data_bytes, sync_folder
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, is_store, store_of
-from elbowroom.fileops.spill_when_full import stone_of, straighten
+from elbowroom.fileops.spill_when_full import relink, stone_of
 from elbowroom.fileops.swap import SPARE_PREFIX, Folder
 from elbowroom.libc import born_ns
 from elbowroom.limits.memory import find_memory
@@ -188,7 +188,7 @@ def sweep(file: Spilled) -> list[str]:
             if os.path.lexists(path):
                 kept.append(path)
         with contextlib.suppress(OSError):  # it is still known as a link to the file
-            straighten(link, file)
+            relink(link, file)
     return kept
 
 

@@ -40,13 +40,13 @@ def swap_when_full(batch: Batch, progress: Progress) -> None:
                 os.unlink(stone)
         else:
             try:
-                straighten(path, move.file)
+                relink(path, move.file)
             except OSError as error:
                 problem = f"{path} leads to its data only through {stone} ({error.strerror})"
                 raise Tangled(f"{problem}; link it to {move.file.target}") from None
 
 
-def straighten(link: str, file: Spilled) -> None:
+def relink(link: str, file: Spilled) -> None:
     """Makes a link skip its stepping stone, if it has one, as it may after a kill. Raises OSError."""
     if not (stone := stone_of(link)) or not file.is_linked_from(link):
         return

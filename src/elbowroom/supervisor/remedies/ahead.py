@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from elbowroom.limits.mounts import usable_bytes
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.remedies.batches import Batches, Effort
+from elbowroom.supervisor.remedies.batches import Batches, SpillAttempt
 from elbowroom.supervisor.remedies.reserves import Reserves
 from elbowroom.supervisor.remedies.safety.objections import Objections
 from elbowroom.supervisor.remedies.worker import Cancelled, Worker
@@ -42,10 +42,10 @@ class Ahead:
         short_bytes = need_bytes - usable_bytes(self._disks.sample(mount))
         if short_bytes <= 0:
             return
-        effort = Effort(mount, self._objections(lambda: self._progress(0)), self._progress)
+        attempt = SpillAttempt(mount, self._objections(lambda: self._progress(0)), self._progress)
         try:
             with contextlib.suppress(Cancelled):
-                self._batches.free(effort, short_bytes, short_bytes + self._reserves.missing_bytes(mount))
+                self._batches.free(attempt, short_bytes, short_bytes + self._reserves.missing_bytes(mount))
         finally:
             self._run.shared.keep_waiting(0)
 

@@ -38,7 +38,7 @@ _LINES_APART_S = 10.0
 
 
 @dataclass
-class Effort:
+class SpillAttempt:
     """One try at freeing room on a mount, whether or not a call waits for it."""
 
     mount: str
@@ -55,7 +55,7 @@ class Effort:
 class _Choice(NamedTuple):
     file: WrittenFile
     status: os.stat_result
-    barred: set[str]  # spill folders; the same for all of a batch
+    excluded_folders: set[str]  # spill folders; the same for all of a batch
 
 
 class Batches:
@@ -72,36 +72,36 @@ class Batches:
         self._untold: dict[str, tuple[int, int]] = {}  # by spill folder: the count and bytes of small files
         self._told_at = -math.inf
 
-    def free(self, effort: Effort, least_bytes: int, wanted_bytes: int, besides: str = "") -> bool:
+    def free(self, attempt: SpillAttempt, least_bytes: int, wanted_bytes: int, besides: str = "") -> bool:
         """Moves the oldest files until `wanted_bytes` are free; none if all of them would not give `least_bytes`."""
         self._worker.assert_here()
-        files = [file for file in self._run.files.all(effort.mount) if _is_candidate(file) and file.path != besides]
+        files = [file for file in self._run.files.all(attempt.mount) if _is_candidate(file) and file.path != besides]
         if sum(file.disk_bytes for file in files) < least_bytes:
             return False
         queue = deque(sorted(files, key=lambda file: (file.disk_bytes < _LARGE_BYTES, file.mtime_ns, file.opened_at)))
         for _ in range(_TRIES):
-            while chosen := self._choose(effort, queue, wanted_bytes):
-                self._place(effort, chosen, queue)
-            if effort.count or not effort.busy:
+            while chosen := self._choose(attempt, queue, wanted_bytes):
+                self._place(attempt, chosen, queue)
+            if attempt.count or not attempt.busy:
                 break
-            queue, effort.busy = deque(effort.busy), []
+            queue, attempt.busy = deque(attempt.busy), []
             time.sleep(_AGAIN_S)
-        return effort.count > 0
+        return attempt.count > 0
 
-    def _choose(self, effort: Effort, queue: deque[WrittenFile], wanted_bytes: int) -> list[_Choice]:
+    def _choose(self, attempt: SpillAttempt, queue: deque[WrittenFile], wanted_bytes: int) -> list[_Choice]:
         chosen: list[_Choice] = []
         size_bytes = 0
-        most_files = min(effort.most_files, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        most_files = min(attempt.most_files, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         while queue and len(chosen) < most_files:
             file = queue[0]
             least_count = int(len(queue) * (_SMALL_SHARE if file.disk_bytes < _LARGE_BYTES else _LARGE_SHARE))
-            if effort.freed_bytes + size_bytes >= wanted_bytes and effort.count + len(chosen) >= least_count:
+            if attempt.freed_bytes + size_bytes >= wanted_bytes and attempt.count + len(chosen) >= least_count:
                 break
             if chosen and size_bytes + file.disk_bytes > _MOST_BYTES:
                 break
-            effort.progress(0)
-            choice = self._examine(effort, file)
-            if choice and chosen and choice.barred != chosen[0].barred:
+            attempt.progress(0)
+            choice = self._examine(attempt, file)
+            if choice and chosen and choice.excluded_folders != chosen[0].excluded_folders:
                 break
             queue.popleft()
             if choice:
@@ -109,72 +109,73 @@ class Batches:
                 size_bytes += choice.status.st_blocks * 512
         return chosen
 
-    def _examine(self, effort: Effort, file: WrittenFile) -> _Choice | None:
+    def _examine(self, attempt: SpillAttempt, file: WrittenFile) -> _Choice | None:
         """None for a file that has to stay."""
-        if not _is_candidate(file) or file.disk_bytes >= effort.unplaced_bytes:
+        if not _is_candidate(file) or file.disk_bytes >= attempt.unplaced_bytes:
             return None
         try:
             status = os.lstat(file.path)
-            if effort.objections.against_moving(file.path, status) or why_tied(file.path):
+            if attempt.objections.against_moving(file.path, status) or why_tied(file.path):
                 return None
         except OSError:  # it is gone, or unreadable
             return None
-        barred = self._destinations.barred(effort.objections.name_in_cache(file.path))
-        if file.born_ns and file.opened_at - file.born_ns / 1e9 > _REOPENED_S:  # the job may well write to it again
-            barred |= self._destinations.write_once()
-        return None if barred.issuperset(self._run.options.spill) else _Choice(file, status, barred)
+        excluded_folders = self._destinations.excluded_folders(attempt.objections.name_in_cache(file.path))
+        was_reopened = file.pid and file.born_ns and file.opened_at - file.born_ns / 1e9 > _REOPENED_S
+        if was_reopened:  # the job may well write to it again
+            excluded_folders |= self._destinations.write_once()
+        return None if excluded_folders.issuperset(self._run.options.spill) else _Choice(file, status, excluded_folders)
 
-    def _place(self, effort: Effort, chosen: list[_Choice], queue: deque[WrittenFile]) -> None:
+    def _place(self, attempt: SpillAttempt, chosen: list[_Choice], queue: deque[WrittenFile]) -> None:
         """Moves those that fit in the first store with room for any, and puts the others back."""
         first, taken = chosen[0], 1
         stores = self._destinations.for_file(
             first.file.path,
             first.status.st_dev,
             data_bytes(first.status),
-            effort.full_mounts,
-            first.barred,
+            attempt.full_mounts,
+            first.excluded_folders,
             is_closed=True,
         )
         try:
             for store in stores:
                 fitting = chosen[: _count_within(chosen, self._destinations.room_in(store))] if chosen[1:] else chosen
-                if self._move(effort, store, fitting):
+                if self._move(attempt, store, fitting):
                     taken = len(fitting)
                     break
                 if len(fitting) > 1:  # a quota that cannot be read may still admit fewer
-                    taken, effort.most_files = 0, max(1, len(fitting) // 8)
+                    taken, attempt.most_files = 0, max(1, len(fitting) // 8)
                     break
             else:
-                effort.unplaced_bytes = effort.unplaced_bytes if first.barred else first.file.disk_bytes
+                attempt.unplaced_bytes = attempt.unplaced_bytes if first.excluded_folders else first.file.disk_bytes
         except InUse:
-            effort.busy.append(first.file)
+            attempt.busy.append(first.file)
         except OSError:
             pass
         queue.extendleft(choice.file for choice in reversed(chosen[taken:]))
 
-    def _move(self, effort: Effort, store: Store, chosen: list[_Choice]) -> bool:
+    def _move(self, attempt: SpillAttempt, store: Store, chosen: list[_Choice]) -> bool:
         """False if this store will not do."""
-        claims = self._claim(effort, chosen)
+        claims = self._claim(attempt, chosen)
         if not claims:
             return True
         try:
             batch = Batch(store, claims)
         except OSError as error:
-            return self._failed(effort, store, claims, error)
+            return self._failed(attempt, store, claims, error)
         self._announce(batch)
         try:
-            batch.copy(effort.progress)
-            self._swap(batch, effort.progress)
+            batch.copy(attempt.progress)
+            self._swap(batch, attempt.progress)
         except (CannotLink, OSError) as error:
-            self._conclude(effort, batch, error)
-            return self._failed(effort, store, claims, error) or any(move.is_done for move in batch.moves)
+            self._conclude(attempt, batch, error)
+            return self._failed(attempt, store, claims, error) or any(move.is_done for move in batch.moves)
         except Exception as error:
-            self._conclude(effort, batch, error)
+            self._conclude(attempt, batch, error)
             raise
-        self._conclude(effort, batch, None)
+        self._conclude(attempt, batch, None)
         return True
 
-    def _claim(self, effort: Effort, chosen: list[_Choice]) -> list[Claim]:
+    def _claim(self, attempt: SpillAttempt, chosen: list[_Choice]) -> list[Claim]:
         mount = self._run.mounts.holding(chosen[0].file.path, chosen[0].status.st_dev)
         claims = []
         for (file, status, _), claim in zip(chosen, claim_all([each.file.path for each in chosen], mount), strict=True):
@@ -182,7 +183,7 @@ class Batches:
             if claim and os.path.samestat(claim.status, status) and claim.status.st_ctime_ns == status.st_ctime_ns:
                 claims.append(claim)
             else:
-                effort.busy.append(file)
+                attempt.busy.append(file)
                 if claim:
                     claim.close()
         return claims
@@ -207,7 +208,7 @@ class Batches:
                 except Tangled as tangle:
                     self._worker.complain(str(tangle))
 
-    def _conclude(self, effort: Effort, batch: Batch, error: Exception | None) -> None:
+    def _conclude(self, attempt: SpillAttempt, batch: Batch, error: Exception | None) -> None:
         batch.close(error)
         done = [move for move in batch.moves if move.is_done]
         for move in batch.moves:
@@ -219,15 +220,15 @@ class Batches:
             if move.file.target not in batch.store.files:
                 self._spilled_links.remove(move.file)
             if isinstance(move.error, InUse) and (written := self._run.files.get(move.claim.path)):
-                effort.busy.append(written)
+                attempt.busy.append(written)
         if failed := [move for move in batch.moves if not move.is_done]:
             self._worker.failed("spill", failed[0].claim.path, failed[0].error, len(failed))
-        effort.count += len(done)
-        effort.freed_bytes += sum(move.claim.status.st_blocks * 512 for move in done)
+        attempt.count += len(done)
+        attempt.freed_bytes += sum(move.claim.status.st_blocks * 512 for move in done)
         if done:
             self._tell(batch.store, done[0].claim.path, len(done), sum(move.claim.status.st_size for move in done))
 
-    def _failed(self, effort: Effort, store: Store, claims: list[Claim], error: CannotLink | OSError) -> bool:
+    def _failed(self, attempt: SpillAttempt, store: Store, claims: list[Claim], error: CannotLink | OSError) -> bool:
         """Says why. Raises InUse where the same store is worth another try."""
         if isinstance(error, OSError):
             for claim in claims:
@@ -238,7 +239,7 @@ class Batches:
             self._destinations.cannot_link(claims[0].path, os.path.dirname(store.path), error)
         else:
             size_bytes = sum(data_bytes(claim.status) for claim in claims)
-            self._destinations.copy_failed(store, size_bytes, error, effort.full_mounts)
+            self._destinations.copy_failed(store, size_bytes, error, attempt.full_mounts)
         return False
 
     def _describe(self, store: Store, path: str, count: int, size_bytes: int) -> str:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
 
-from elbowroom.fileops.bucket import UploadCache, find_upload_cache, is_bucket
+from elbowroom.fileops.bucket import NO_ANSWER, UploadCache, find_upload_cache, is_bucket
 from elbowroom.fileops.claim import InUse
 from elbowroom.fileops.spill import CannotLink, try_link
 from elbowroom.fileops.spill_store import Store
@@ -83,7 +83,7 @@ class Destinations:
         device: int,
         size_bytes: int,
         full_mounts: set[str],
-        barred: Collection[str] = (),
+        excluded_folders: Collection[str] = (),
         *,
         is_closed: bool = False,
     ) -> Iterator[Store]:
@@ -93,7 +93,7 @@ class Destinations:
         for folder in self._folders():
             try:
                 self.prepare(folder)
-                if folder in barred or not self._suits(folder, home, device):
+                if folder in excluded_folders or not self._suits(folder, home, device):
                     continue
                 if is_bucket(folder) and not self._bucket_takes(folder, path, is_closed):
                     continue
@@ -107,18 +107,18 @@ class Destinations:
                 require_home(path, error)
                 self._worker.complain(f"cannot spill to {folder}: {error.strerror}")
 
-    def barred(self, cache_path: str | None) -> set[str]:
+    def excluded_folders(self, cache_path: str | None) -> set[str]:
         """The spill folders that must not take this file of a cache, each with a complaint. None is any other file."""
-        barred: set[str] = set()
+        excluded_folders: set[str] = set()
         if cache_path is None:
-            return barred
+            return excluded_folders
         home = self._run.mounts.holding(cache_path)
         for folder in self._run.options.spill:
             real = os.path.realpath(folder)
             if reason := cache_obstacle(cache_path, home, real, self._run.mounts.holding(real), self._run.platform):
                 self._worker.complain(f"cannot spill a cache to {folder}: {reason}; choose another spill folder")
-                barred.add(folder)
-        return barred
+                excluded_folders.add(folder)
+        return excluded_folders
 
     def write_once(self) -> set[str]:
         """The spill folders in which a file can be neither appended to nor changed."""
@@ -146,15 +146,16 @@ class Destinations:
     def _bucket_suits(self, folder: str, path: str) -> bool:
         """Whether files from the disk of `path` can go there. One that did before may have been mounted anew."""
         home = self._run.mounts.holding(path)
-        reason = "rclone does not answer, as when its cache has no room" if folder in self._silent_buckets else None
-        if not (reason or self._why_cached_on(home, folder)):
+        reason = None
+        if folder in self._silent_buckets:
+            reason = NO_ANSWER
+        elif not self._why_cached_on(home, folder):
             try:
                 self._upload_caches[folder] = find_upload_cache(folder)
-            except TimeoutError:
-                self._silent_buckets.add(folder)
-                return self._bucket_suits(folder, path)
             except OSError as error:
                 reason = error.strerror
+        if reason == NO_ANSWER:
+            self._silent_buckets.add(folder)
         if reason := reason or self._why_cached_on(home, folder):
             self._worker.complain(
                 f"cannot spill from {home.point} to {folder}: {reason}; mount it again, with --vfs-cache-mode off, "

@@ -23,7 +23,7 @@ from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.holds.notice import bytes_to_finish
 from elbowroom.supervisor.options import Options
 from elbowroom.supervisor.remedies.ahead import Ahead
-from elbowroom.supervisor.remedies.batches import Batches, Effort
+from elbowroom.supervisor.remedies.batches import Batches, SpillAttempt
 from elbowroom.supervisor.remedies.destinations import Destinations, require_home
 from elbowroom.supervisor.remedies.remedy import Remedy, Round
 from elbowroom.supervisor.remedies.reserves import Reserves
@@ -111,10 +111,10 @@ class Spill(Remedy):
         if round.lacks_inodes:
             self._worker.complain(f"spilling cannot help {hold.mount}: it lacks inodes, and a symlink takes one too")
             return False
-        effort = Effort(hold.mount, round.objections, round.progress, round.full_mounts)
+        attempt = SpillAttempt(hold.mount, round.objections, round.progress, round.full_mounts)
         wanted_bytes = round.short_bytes + round.others_bytes + self._reserves.missing_bytes(hold.mount)
         self._ahead.were_short.add(hold.mount)
-        if self._batches.free(effort, round.short_bytes, wanted_bytes, hold.path):
+        if self._batches.free(attempt, round.short_bytes, wanted_bytes, hold.path):
             return True
         for path, reason in round.objections.refused_by_peers[:1]:
             self._worker.complain(f"cannot move {self._run.short(path)}: {reason}")
@@ -146,9 +146,9 @@ class Spill(Remedy):
     def _move_open(self, round: Round, status: os.stat_result, more_bytes: int) -> bool:
         hold = round.call
         earlier = self._spilled_links.at_target(hold.path)
-        barred = self._destinations.barred(round.objections.name_in_cache(hold.path))
+        excluded_folders = self._destinations.excluded_folders(round.objections.name_in_cache(hold.path))
         for store in self._destinations.for_file(
-            hold.path, hold.device, data_bytes(status) + more_bytes, round.full_mounts, barred
+            hold.path, hold.device, data_bytes(status) + more_bytes, round.full_mounts, excluded_folders
         ):
             with _frozen(hold):
                 work = partial(

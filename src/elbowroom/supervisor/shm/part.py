@@ -110,7 +110,7 @@ class SharedMemory(Part):
         requests.answer(client.connection, requests.NOTED)
 
     def _offer_after_checks(self, client: Client, request: requests.Request) -> None:
-        self.run.loop.catch_up(everything=False)
+        self.run.loop.drain()
         try:
             may_move = self._backings.may_move(client.pid, request)
         except OSError:
