@@ -14,6 +14,7 @@ import os
 import random
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -31,7 +32,7 @@ from support.jobs import Elbowroom  # noqa: E402
 
 ROOMY = 3 * GIB
 UNAIDED = ["--overflow=off", "--wait=0"]
-HUNG_S = 10
+HUNG_S, LONGEST_S = 10, 90  # near its limit a job can page its own code in and out for ever
 SETTINGS = {  # the variable by which a job follows a fix, and where the fix has its value
     "WORKERS": r"(?:num_workers=|^run |^use at most )(\d+)",
     "PREFETCH": r"prefetch_factor=(\d+)",
@@ -59,12 +60,14 @@ def run(job, folder, limit, flags, variables=None):
         env |= {"MPLBACKEND": "agg", "HF_HUB_OFFLINE": 1} | (variables or {})
         command = ["run", *flags, "--", "bash", "-eo", "pipefail", "-c", job["run"]]
         guard = elbowroom.start(*command, prefix=cap.prefix, env=env, cwd=disk)
-        peak, hung_at = 0, None
+        peak, deadline = 0, time.monotonic() + LONGEST_S
         while guard.returncode is None:
             peak = max(peak, memory_in_use(cap) if is_memory else shutil.disk_usage(disk).used)
-            hung_at = hung_at or ("may now hang" in guard.stderr and time.monotonic() + HUNG_S)
-            if hung_at and time.monotonic() > hung_at:
-                guard.process.terminate()
+            if "may now hang" in guard.stderr:
+                deadline = min(deadline, time.monotonic() + HUNG_S)
+            if time.monotonic() > deadline:
+                os.killpg(guard.pid, signal.SIGTERM)
+                guard.wait()
             time.sleep(0.02)
         said = [line for line in guard.stderr.splitlines() if "elbowroom: " in line]
         return guard.returncode, peak, said, elbowroom.verdict()
@@ -121,6 +124,9 @@ def main():
         if "die" in phases:
             limit = need * random.Random(name).uniform(0.5, 0.85)
             status, _, said, verdict = run(job, top / f"{name}.starved", limit, UNAIDED)
+            if status == -signal.SIGTERM and verdict["cause"] == "none":  # it crawled, and never died
+                limit *= 0.7
+                status, _, said, verdict = run(job, top / f"{name}.starved", limit, UNAIDED)
             is_right = verdict["cause"] == job["cause"] and (verdict["pattern"] or "none") in job["patterns"]
             outcome = [] if status else ["did not die"]
             if status:
