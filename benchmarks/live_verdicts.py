@@ -31,10 +31,10 @@ from support import cramped  # noqa: E402
 from support.jobs import Elbowroom  # noqa: E402
 
 ROOMY = 3 * GIB
-UNAIDED = ["--overflow=off", "--wait=0"]
+UNAIDED = ["--observe"]
 HUNG_S, LONGEST_S = 10, 90  # near its limit a job can page its own code in and out for ever
 SETTINGS = {  # the variable by which a job follows a fix, and where the fix has its value
-    "WORKERS": r"(?:num_workers=|^run |^use at most )(\d+)",
+    "WORKERS": r"(?:num_workers=|^run only |^use at most )(\d+)",
     "PREFETCH": r"prefetch_factor=(\d+)",
     "BATCH": r"batch size of (\d+)",
     "KEEP": r"^keep fewer checkpoints: with at most (\d+)",
@@ -124,12 +124,9 @@ def main():
         if "die" in phases:
             limit = need * random.Random(name).uniform(0.5, 0.85)
             status, _, said, verdict = run(job, top / f"{name}.starved", limit, UNAIDED)
-            if status == -signal.SIGTERM and verdict["cause"] == "none":  # it crawled, and never died
-                limit *= 0.7
-                status, _, said, verdict = run(job, top / f"{name}.starved", limit, UNAIDED)
             is_right = verdict["cause"] == job["cause"] and (verdict["pattern"] or "none") in job["patterns"]
-            outcome = [] if status else ["did not die"]
-            if status:
+            outcome = ["crawled" if status else "did not die"]
+            if status and not (status == -signal.SIGTERM and verdict["cause"] == "none"):
                 cured = cure(job, top / f"{name}.fixed", limit, "".join(verdict["fixes"][:1]))
                 outcome = ["died", "right" if is_right else "WRONG", cured]
             counts.update(outcome)

@@ -190,6 +190,12 @@ def test_the_limit_is_the_jobs_even_if_it_left_its_cgroup_as_it_died():
     assert "the job's memory limit is 32 GB" in killed(Journal([*run.records, machine])).evidence
 
 
+def test_a_job_that_was_ended_at_its_limit_may_have_been_crawling():
+    assert killed(journal(end(signal="SIGTERM"), main=lambda t: 29)) is None
+    verdict = killed(journal(end(signal="SIGTERM"), main=lambda t: 31.9 if t >= 8 * HOUR else 20))
+    assert (verdict.cause, verdict.also_possible) == ("none", ["memory"]) and "after 2h at its" in verdict.summary
+
+
 def test_the_settings_that_fit_allow_for_every_rank():
     verdict = explain_memory(journal(loader(0), loader(1), kill("worker", 7), end(1), queued=27), live=False)
     assert "4 workers x prefetch_factor 8 x batches of 500 MB" in verdict.evidence[-1]

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from elbowroom.diagnosis.memory.patterns import PARTS
+from elbowroom.diagnosis.memory.patterns import PARTS, describe_split
 from elbowroom.diagnosis.runs import explain_run
 from elbowroom.journal.reader import read_journal
+from elbowroom.journal.runs import list_runs
 from support.jobs import JOBS, python, wait_until
 
 LEAK = """
@@ -92,7 +93,21 @@ def test_a_pool_that_hangs_after_a_kill_is_told_of_and_explained(elbowroom, memo
     job.wait()
     verdict = elbowroom.verdict()
     assert (verdict["cause"], verdict["pattern"]) == ("memory", "fan-out"), job
-    assert re.match(r"run [12] worker process", verdict["fixes"][0])
+    assert re.match(r"run only [12] worker process", verdict["fixes"][0])
+
+
+def test_programs_side_by_side_are_not_summed_up_as_the_main_process(elbowroom, memory_cap):
+    command = [
+        "sh",
+        "-c",
+        '"$@" & "$@" & "$@"',
+        "sh",
+        *python("import time; kept = b'x' * (40 << 20); time.sleep(200)"),
+    ]
+    elbowroom.start("run", "--", *command, prefix=memory_cap("400m").prefix)
+    wait_until(list_runs)
+    split = wait_until(lambda: [s for s in elbowroom.journal().all("processes") if s["siblings_bytes"] > 120 << 20])[0]
+    assert split["main_bytes"] < 60 << 20 and "by the largest process" in describe_split(split)
 
 
 def test_a_limit_that_the_job_enters_later_is_followed(elbowroom, memory_cap):

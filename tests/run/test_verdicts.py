@@ -99,19 +99,9 @@ def test_spill_is_advised_only_for_files_that_it_would_move(elbowroom, mounts, i
     assert ["--spill" in text for text in (notice, status, verdict)] == [is_own] * 3
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "a hub download where a variable says",
-        "downloads fill it and the log fails",
-        "an archive is unpacked",
-        "a temporary file fails after the results",
-        "a file made by a raw system call",
-    ],
-)
-def test_what_filled_the_disk_is_blamed_rather_than_the_next_write(elbowroom, mounts, name):
-    (case,) = [case for case in PROVOCATIONS if case.name == name]
-    verdict = case.provoke(elbowroom, mounts, None)
+@pytest.mark.parametrize("case", PROVOCATIONS, ids=lambda case: case.name)
+def test_what_filled_the_disk_is_blamed_rather_than_the_next_write(elbowroom, mounts, case):
+    verdict = case.provoke(elbowroom, mounts)
     assert case.is_met_by(verdict) and "refs/main" not in str(verdict["evidence"]), verdict
 
 

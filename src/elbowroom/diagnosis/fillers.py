@@ -53,7 +53,7 @@ def who_filled_it(journal: Journal, record: FailureRecord | HoldRecord, room: Di
         return Filler("checkpoints" if len(saves) >= 2 and not record.get("unseen") else None, [unknown])
     saved_bytes = saves[-1].get("saved_bytes", run_bytes) if saves else 0
     if len(saves) >= 2 and 2 * saved_bytes >= run_bytes:
-        return Filler("checkpoints", [f"this run's checkpoints and other files filled it, {took}"])
+        return Filler("checkpoints", [f"this run filled it, mostly by saving checkpoints, {took}"])
     if was_full:
         others = f"other files take {format_size(used_bytes - run_bytes)}"
         if doubt:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import takewhile
 
 from elbowroom.diagnosis.memory.allocations import explain_exception, is_about_a_kill
 from elbowroom.diagnosis.memory.fixes import fixes_for_usage
@@ -9,7 +10,8 @@ from elbowroom.diagnosis.memory.overflow import overflow_evidence, overflow_fixe
 from elbowroom.diagnosis.memory.patterns import describe_usage, usage_until
 from elbowroom.diagnosis.verdict import Confidence, Verdict
 from elbowroom.journal.reader import Journal
-from elbowroom.journal.records import ExceptionRecord, MemoryRecord, OomKillRecord
+from elbowroom.journal.records import ExceptionRecord, ExitRecord, MemoryRecord, OomKillRecord
+from elbowroom.limits.platform import memory_fix
 from elbowroom.text import counted, short_path
 from elbowroom.units import format_duration, format_size
 
@@ -17,6 +19,7 @@ __all__ = ["explain_memory"]
 
 _SOON_S = 60.0  # torchrun gives the other ranks 30 s to end
 _NEAR_SHARE = 0.1
+_FULL_SHARE, _CRAWL_S = 0.03, 30.0
 _VICTIMS = {"job": "the job", "worker": "a data loader worker"}
 _ANSWERS = {
     "prefetch": "The data loader's batches did not fit, which is not a leak.",
@@ -44,6 +47,8 @@ def explain_memory(journal: Journal, *, live: bool) -> Verdict | None:
     elif journal.exit is None and not live and _was_near_limit(journal.all("memory")):
         happened = "The record stops with memory near its limit, so most likely the whole container was killed for it"
         verdict = _out_of_memory(journal, journal.records[-1]["t"], happened, "likely", [])
+    elif journal.exit and journal.exit["signal"] and (crawl := _explain_crawl(journal, journal.exit)):
+        verdict = crawl
     else:
         return None
     if checkpoint := journal.checkpoint:
@@ -138,6 +143,23 @@ def _explain_uncounted_kill(journal: Journal) -> Verdict | None:
         f"scheduler's time limit or a container's stop sends that signal.{watchers}",
         evidence=[counter, peak],
         also_possible=["memory"] if is_near else [],
+    )
+
+
+def _explain_crawl(journal: Journal, end: ExitRecord) -> Verdict | None:
+    """At its limit a job need not be killed: the kernel may drop its code from RAM and read it back for ever."""
+    samples = [sample for sample in journal.all("memory") if sample["t"] < end["t"] - 1]
+    full = list(takewhile(lambda each: each["headroom_bytes"] < _FULL_SHARE * each["limit_bytes"], reversed(samples)))
+    if not full or end["t"] - full[-1]["t"] < _CRAWL_S or end["signal"] not in ("SIGINT", "SIGTERM"):
+        return None
+    limit, lasted = format_size(full[0]["limit_bytes"]), format_duration(end["t"] - full[-1]["t"])
+    return Verdict(
+        cause="none",
+        confidence="unknown",
+        summary=f"the job was ended by {end['signal']}, after {lasted} at its memory limit of {limit}; "
+        "a job can slow to a crawl there without being killed",
+        fixes=[f"if it had stalled, {memory_fix(journal.platform, 2 * full[0]['limit_bytes'])} (a guess)"],
+        also_possible=["memory"],
     )
 
 

@@ -56,7 +56,10 @@ def fixes_for_usage(usage: Usage, journal: Journal) -> list[str]:
     if usage.pattern == "growth" and (growth := usage.growth):
         look = f"look for what the job keeps: memory grows by about {format_size(growth.bytes_each)} a {growth.unit}"
         if steps := _steps_left(growth, journal):
-            return [more(growth.to_bytes + steps * growth.bytes_each, "enough to grow so until the last step"), look]
+            return [
+                more(growth.to_bytes + steps * growth.bytes_each, "enough to go on growing until the last step"),
+                look,
+            ]
         return [look, guess]
     if usage.climb and usage.climb.is_steady and usage.climb.lasted_s > _LONG_RISE_S:
         return [guess, "if memory should have levelled off by then, look for what the job keeps"]
@@ -65,7 +68,7 @@ def fixes_for_usage(usage: Usage, journal: Journal) -> list[str]:
 
 def _fewer(split: ProcessesRecord, fitting: int) -> str:
     count = max(1, min(fitting, split["siblings"] // 2))
-    return f"run {counted(count, 'worker process', 'worker processes')} at a time instead of {split['siblings']}"
+    return f"run only {counted(count, 'worker process', 'worker processes')} at a time"
 
 
 def _steps_left(growth: Growth, journal: Journal) -> float | None:

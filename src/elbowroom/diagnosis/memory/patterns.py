@@ -217,21 +217,24 @@ def _batch_bytes(split: ProcessesRecord, loader: LoaderLoad | None) -> int:
     making = loader.copies * loader.workers * loader.making_bytes
     elsewhere = max(0, split["backlog_bytes"] - split["queued_bytes"])
     in_workers = min(max(0, split["workers_bytes"] - split["copied_bytes"]), making + elsewhere)
-    return int(split["queued_bytes"] + max(in_workers, min(elsewhere, split["main_bytes"])))
+    return int(split["queued_bytes"] + max(in_workers, min(elsewhere, split["main_bytes"] + split["other_bytes"])))
 
 
 def describe_split(split: ProcessesRecord) -> str:
     """`1.2 GB was in use: 210 MB by the main process, 380 MB by 4 workers, ...`. The parts add up to the total."""
     total = max(split["used_bytes"], own_bytes(split))  # they are read a moment apart
+    has_peers = (
+        split.get("siblings_bytes", 0) > split["workers_bytes"] and 2 * split["other_bytes"] > split["main_bytes"]
+    )
     parts = {
-        "the main process": split["main_bytes"],
+        "the largest process" if has_peers else "the main process": split["main_bytes"],
         counted(split["workers"], "worker"): split["workers_bytes"],
         "queued batches": split["queued_bytes"],
         "shared memory and files in RAM": split["shared_bytes"],
         "elbowroom and the job's other processes": split["other_bytes"],
         "the kernel and other programs": total - own_bytes(split),
     }
-    shares = [f"{format_size(size)} by {name}" for name, size in parts.items() if size and size >= total / 500]
+    shares = [f"{format_size(size)} by {name}" for name, size in parts.items() if size and size >= total / 200]
     return f"{format_size(total)} was in use: {', '.join(shares)}"
 
 
@@ -261,7 +264,7 @@ def describe_usage(usage: Usage) -> list[str]:
             f" to {format_size(growth.to_bytes)} at {growth.unit} {growth.last:,}"
         )
     elif climb:
-        how = " steadily" if climb.is_steady else ""
-        when = f"in the last {format_duration(climb.lasted_s)}" if climb.lasted_s >= 1 else "at the very end"
+        how = " steadily" if climb.is_steady and climb.lasted_s >= 1 else ""
+        when = f"in the last {format_duration(climb.lasted_s)}" if climb.lasted_s >= 1 else "in its last moments"
         lines.append(f"memory rose{how} from {format_size(climb.from_bytes)} to {format_size(climb.to_bytes)} {when}")
     return lines

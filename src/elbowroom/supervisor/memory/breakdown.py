@@ -1,4 +1,4 @@
-"""Splits the job's memory into parts that add up: main processes, workers' private pages, batches, and the rest.
+"""Splits the job's memory into parts that add up: the main process, workers' private pages, batches, and the rest.
 
 Resident sizes cannot be summed, since forked workers share most pages with their parent. Proportional sizes miss the
 queued batches, which are descriptors that nobody has mapped.
@@ -75,7 +75,7 @@ class Split:
         private = {pid: max(0, process.anon - shared.get(pid, 0)) for pid, process in processes.items()}
         forks = {pid for pid in shared if processes[pid].parent in processes and pid not in self._loaders.owner_pids}
         workers |= forks
-        mains = _main_processes({pid: size for pid, size in private.items() if pid not in workers}, self._loaders)
+        main = max(private.keys() - workers, key=private.__getitem__)
 
         copied, kept_for_parents = self._copies([processes[pid] for pid in forks], processes, shared)
         for pid, size in kept_for_parents.items():
@@ -90,11 +90,11 @@ class Split:
         split: ProcessesRecord = {
             "k": "processes",
             "used_bytes": reading.used_bytes,
-            "main_bytes": old_pages + sum(private[pid] for pid in mains),
+            "main_bytes": old_pages + private[main],
             "workers_bytes": sum(private[pid] for pid in workers),
             "queued_bytes": queued,
             "shared_bytes": in_ram - queued + reading.locked_file_bytes,
-            "other_bytes": own_bytes + sum(private[pid] for pid in private.keys() - workers - mains),
+            "other_bytes": own_bytes + sum(private[pid] for pid in private.keys() - workers - {main}),
             "workers": len(workers),
             "each_worker_bytes": sorted((private[pid] for pid in workers), reverse=True)[:_LISTED_WORKERS],
             "copied_bytes": copied,
@@ -174,12 +174,6 @@ class Split:
         mapped = max(process.sizes.get(b"RssShmem", 0) for process in processes.values())
         total = max(mapped, files + sum(size for size, _ in segments.values()))
         return total, sum(size for size, is_lifted in segments.values() if is_lifted)
-
-
-def _main_processes(private: dict[int, int], loaders: Loaders) -> set[int]:
-    """Those that own a loader, and those that are about as large as the largest: a job's ranks, not its launchers."""
-    largest = max(private.values(), default=0)
-    return {pid for pid, size in private.items() if pid in loaders.owner_pids or 2 * size > largest}
 
 
 def _siblings(processes: dict[int, _Process], private: dict[int, int]) -> list[int]:
