@@ -45,6 +45,7 @@ def test_the_figures_name_the_reason(log, summary, first_fix):
     assert (verdict.cause, verdict.confidence) == ("gpu-memory", "certain")
     assert summary in verdict.summary
     assert first_fix in verdict.fixes[0]
+    assert (verdict.pattern == "fragmentation") == ("unused" in verdict.summary)
     assert "nvidia-smi" not in str(verdict)  # the figures have already told who holds the GPU
 
 

@@ -100,6 +100,7 @@ def _blame_by_figures(finding: Finding, report: _Report, text: str) -> tuple[str
         older = " (before torch 2.1, max_split_size_mb:128)" if "already allocated" in text else ""
         cure = f"Set {setting}=expandable_segments:True{older}, which lets torch join those pieces."
         if "expandable_segments: memory mapping failed" not in finding.log.lower:  # it is set already
+            finding.pattern = finding.pattern or "fragmentation"
             return f"{_amount(report.gaps)} of it lay unused in pieces too small for the request", cure
     return None
 
