@@ -125,6 +125,11 @@ def test_a_slow_leak_on_a_large_job_is_growth():
     assert "833 kB a step" in verdict.fixes[1]
 
 
+def test_the_steps_of_a_plain_loop_on_a_gpu_count_too():
+    reports = [each | {"k": "gpu_job", "pid": 5} for each in steps()]
+    assert killed(ending_in(lambda t: 2 + 3 * t / HOUR, reports)).pattern == "growth"
+
+
 def test_a_cache_that_levelled_off_is_not_called_a_leak():
     run = journal(*steps(), kill("job", 1), end(signal="SIGKILL"), main=lambda t: min(25, 5 + 5 * t / HOUR))
     assert explain_memory(run, live=False).pattern == "peak"

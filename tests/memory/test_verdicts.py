@@ -162,7 +162,7 @@ def test_ulimit_v_is_named(elbowroom):
 def test_uncaught_allocation_errors_reach_the_verdict(elbowroom, source, cause):
     job = elbowroom("run", "--", *python(source))
     assert elbowroom.verdict()["cause"] == cause
-    assert ("verdict" in job.stderr) == (cause != "none")
+    assert ("verdict" in job.stderr) == (cause != "none") and "workers" not in job.stderr
 
 
 def test_the_parts_add_up_with_forks_pinned_pages_and_segments(elbowroom, memory_cap):

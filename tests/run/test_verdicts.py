@@ -213,7 +213,7 @@ def test_a_run_that_waited_for_room_is_shown_as_rescued(elbowroom, mounts):
     assert job.wait().returncode == 0
     verdict = elbowroom.verdict()
     assert verdict["evidence"][0].startswith(f"it was rescued from a shortage of room on {disk}: it waited ")
-    assert verdict["fixes"] == ["next time, start with at least 5.0 MB free there"]
+    assert verdict["fixes"] == [f"next time, start with at least 5.0 MB free on {disk}"]
     elbowroom("run", "--", "true")
     listed = elbowroom("status").stdout
     assert listed.count("finished, rescued") == 1 and verdict["fixes"][0] in listed

@@ -89,10 +89,10 @@ def _of_disks(journal: Journal) -> Iterator[Rescue]:
         need_bytes = max([left_bytes + deleted + moved, *(sample["run_bytes"] for sample in samples)])
         if any(usable_inodes(room) == 0 for room in rooms):
             files = max(sample["run_files"] for sample in samples)
-            yield Rescue(f"inodes on {mount}", how, f"start with room for at least {files:,} files there")
+            yield Rescue(f"inodes on {mount}", how, f"start with room for at least {files:,} files on {mount}")
         else:
             yield Rescue(
-                f"room on {mount}", how, f"start with at least {format_size(need_bytes)} free there", need_bytes
+                f"room on {mount}", how, f"start with at least {format_size(need_bytes)} free on {mount}", need_bytes
             )
 
 
@@ -100,6 +100,6 @@ def _of_shm(journal: Journal) -> Iterator[Rescue]:
     if journal.last("lift"):
         sampled = (sample["run_bytes"] + sample["lifted_bytes"] for sample in journal.all("shm"))
         need_bytes = max([*sampled, *(lift["size_bytes"] for lift in journal.all("lift"))])
-        how = f"shared memory that {SHM} could not take was kept outside it, and the job did not have to wait"
+        how = "what did not fit was kept elsewhere, so the job did not have to wait"
         next_time = f"keep using elbowroom, or {shm_fix(journal.platform, 2 * need_bytes)}"
         yield Rescue(f"room in {SHM}", how, next_time, need_bytes)

@@ -2,7 +2,7 @@
 
 import re
 
-from elbowroom.diagnosis.memory.patterns import describe_usage, usage_until
+from elbowroom.diagnosis.memory.patterns import describe_usage, own_bytes, usage_until
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import AddressSpaceRecord, ExceptionRecord, MemoryRecord, ProcessesRecord, StoredVerdict
@@ -36,6 +36,8 @@ def explain_exception(journal: Journal, crash: ExceptionRecord, read: StoredVerd
     if usage.sample:
         used, limit = format_size(usage.sample["used_bytes"]), format_size(usage.sample["limit_bytes"])
         evidence.append(f"{used} of the {limit} of host RAM was in use")
+    if read["cause"] == "memory" and not journal.last("loader") and not (usage.split and usage.split.get("siblings")):
+        fixes = [fix for fix in fixes if "workers" not in fix] or fixes  # a traceback does not show that it has none
     limited = journal.last("address_space", pid=crash["pid"])
     if read["cause"] == "memory" and limited and "gpu-memory" not in also_possible:
         option, what = _ULIMITS[limited["rlimit"]]
@@ -72,4 +74,4 @@ def explain_exception(journal: Journal, crash: ExceptionRecord, read: StoredVerd
 def _is_substantial(split: ProcessesRecord, sample: MemoryRecord | None, limited: AddressSpaceRecord | None) -> bool:
     """Whether what the job held mattered, rather than one request that was too large by itself."""
     nearest = limited or sample
-    return bool(nearest and split["used_bytes"] > nearest["limit_bytes"] / 4)
+    return bool(nearest and own_bytes(split) > nearest["limit_bytes"] / 4)

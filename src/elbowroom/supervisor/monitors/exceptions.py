@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, cast
 
 from elbowroom.journal.secrets import redact
@@ -29,6 +30,8 @@ class Exceptions(Part):
 
             # Only what the text shows about a shortage is kept: the rest of it may hold the user's data.
             verdict = with_own_limits(explain_text(redact(message["text"]), guarded=True), pid)
+            # The numbers of a traceback's lines lead nowhere, since it is in no file.
+            verdict.evidence[:] = [re.sub(r"^line \d+: ", "the error says: ", each) for each in verdict.evidence]
             shortage = None if verdict.cause == "none" else cast("StoredVerdict", verdict.to_dict())
             self.run.record(
                 {
