@@ -182,7 +182,7 @@ def check_quota_spill(nfs):
 def check_quota_keep(nfs):
     """--keep works under a quota"""
     nfs.quota(7)
-    nfs.assert_right(nfs.write("write", 5, 2, "--keep", "2"), 3, 2)
+    nfs.assert_right(nfs.write("write", 5, 2, "--keep", "2", "--checkpoints", "model.*.bin"), 3, 2)
 
 
 def check_lost(nfs):
@@ -203,7 +203,7 @@ def check_lost_at_exit(nfs):
 def check_lost_and_keep(nfs):
     """--keep does not take damaged saves for whole ones"""
     nfs.fill(4.5)
-    job = nfs.rescue(nfs.write("map_then_write", 4, 2, "--keep", "2"))
+    job = nfs.rescue(nfs.write("map_then_write", 4, 2, "--keep", "2", "--checkpoints", "model.*.bin"))
     nfs.assert_named(job, 2)
     assert len(list(nfs.folder.glob("model*"))) == 4 and nfs.wrong(2) == {"model.2.bin", "model.3.bin"}, job
 

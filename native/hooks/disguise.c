@@ -5,6 +5,7 @@
 #include <sys/xattr.h>
 
 #include "base/hooks.h"
+#include "core/pruned.h"
 #include "hooks/stand_ins.h"
 
 /* GNU tar exits with 1 if a folder's ctime moves while it reads there. A spill does that, but it puts the mtime back,
@@ -36,7 +37,8 @@ static int disguised(int result, int folder, const char *path, struct stat *stat
     HOOK(int, name, parameters)                                                                                        \
     {                                                                                                                  \
         int result = IS_RESOLVED(name) ? REAL(name)(__VA_ARGS__) : sys_stat(at, path, status, flags);                  \
-        return disguised(result, at, path, status);                                                                    \
+        bool is_lstat = #name[0] == 'l' || #name[2] == 'l';                                                            \
+        return disguised(is_lstat ? lstat_of_pruned(result, path, status) : result, at, path, status);                 \
     }
 
 #define FSTAT(name, parameters, ...)                                                                                   \

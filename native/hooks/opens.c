@@ -7,6 +7,7 @@
 #include "core/descriptors.h"
 #include "core/events.h"
 #include "core/hold.h"
+#include "core/pruned.h"
 #include "core/rlimits.h"
 #include "hooks/stand_ins.h"
 #include "shm/lifted_links.h"
@@ -109,7 +110,12 @@ static int guard_open(struct opening *opening)
     if (fd >= 0) {
         report_open(fd, opening->folder, opening->path, opening->flags, is_new);
         errno = saved;
-    } else if (errno == ENOENT && is_watched(opening->path)) {
+        return fd;
+    }
+    if (opening->stream_mode == NULL) {
+        fd = open_of_pruned(fd, opening->folder, opening->path, opening->flags);
+    }
+    if (fd < 0 && errno == ENOENT && is_watched(opening->path)) {
         report_name(EVENT_MISSING, 0, opening->folder, opening->path, "");
     }
     return fd;

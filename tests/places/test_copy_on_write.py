@@ -34,7 +34,7 @@ def test_a_store_to_written_blocks_is_held_on_a_full_btrfs(elbowroom, mounts):
 def test_when_a_snapshot_keeps_the_room_only_one_save_goes(elbowroom, mounts, tmp_path, flag):
     disk, away = mounts.btrfs(), mounts.ext4("32m")
     (out := disk / "out").mkdir()
-    source = "saves(range(4)); print('saved', flush=True); wait_for(sys.argv[1]); saves([4])"
+    source = "saves(range(1, 5)); print('saved', flush=True); wait_for(sys.argv[1]); saves([5])"
     run = elbowroom.start("run", flag, away if flag == "--spill" else 1, *job(source, tmp_path / "go"), cwd=out)
     run.expect("saved")
     subprocess.run(["btrfs", "-q", "subvolume", "snapshot", disk, disk / "snapshot"], check=True)
@@ -43,5 +43,5 @@ def test_when_a_snapshot_keeps_the_room_only_one_save_goes(elbowroom, mounts, tm
     run.expect("freed nothing")
     if flag == "--keep":  # with --spill the held file moves, and the job needs no help
         filler.unlink()
-    assert run.wait().returncode == 0 and is_whole(out / "model.4.pth", 4), run
-    assert {f"model.{n}.pth" for n in (1, 2, 3)} <= set(names(out)) - set(links(out)), run
+    assert run.wait().returncode == 0 and is_whole(out / "model.5.pth", 5), run
+    assert {f"model.{n}.pth" for n in (2, 3, 4)} <= set(names(out)) - set(links(out)), run

@@ -119,7 +119,8 @@ def test_the_job_still_gets_the_error_of_a_file_that_it_keeps_open(elbowroom, fo
 
 def test_keep_does_not_delete_intact_saves_for_damaged_ones(elbowroom, mounts, backing):
     folder = mounts.fuse(backing, late=False, cached=True)
-    job = elbowroom("run", "--wait", "0", "--keep", "2", "--", *writer("map_then_write", 4, 2), cwd=folder)
+    flags = ["--wait", "0", "--keep", "2", "--checkpoints", "model.*.bin"]
+    job = elbowroom("run", *flags, "--", *writer("map_then_write", 4, 2), cwd=folder)
     assert job.returncode == 1 and named(job.stderr) == {"model.2.bin", "model.3.bin"}, job
     assert len(list(backing.glob("model.*"))) == 4
 
