@@ -138,11 +138,12 @@ def _gauge_row(gauge: Gauge, node: Node) -> list[Text]:
         return f"{value:,}" if gauge.resource == "inodes" else format_size(value)
 
     when = ""
-    if not node.is_live and gauge.resource in ("memory", "shm"):
+    if not node.is_live and gauge.resource in ("memory", "shm", "gpu"):
         when = " at its peak"
     elif node.until - gauge.sampled > _STALE_S:
         when = f", {format_duration(node.until - gauge.sampled)} before"
-    name = {"memory": "memory", "shm": gauge.mount}.get(gauge.resource) or f"{gauge.resource} {gauge.mount}"
+    names = {"memory": "memory", "shm": gauge.mount, "gpu": f"GPU {gauge.gpu}"}
+    name = names.get(gauge.resource) or f"{gauge.resource} {gauge.mount}"
     free = f"{amount(max(0, gauge.limit - gauge.used))} of {amount(gauge.limit)} free"
     return [line(name), _bar(gauge.used / gauge.limit), line(free, (when, "dim"))]
 
@@ -158,7 +159,8 @@ def _notes(gauge: Gauge) -> list[str]:
     if gauge.lifted_bytes:
         notes.append(f"{format_size(gauge.lifted_bytes)} more did not fit, and was kept in ordinary memory")
     if gauge.overflowed_bytes:
-        notes.append(f"{format_size(gauge.overflowed_bytes)} more overflowed to disk")
+        place = "host RAM" if gauge.resource == "gpu" else "disk"
+        notes.append(f"{format_size(gauge.overflowed_bytes)} more overflowed to {place}")
     return notes
 
 

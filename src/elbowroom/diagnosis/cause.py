@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from elbowroom.diagnosis.disk import Shortage, explain_missed_file, explain_shortage, fatal_shortage
+from elbowroom.diagnosis.gpu import explain_gpu
 from elbowroom.diagnosis.memory import explain_memory
 from elbowroom.diagnosis.verdict import Confidence, Verdict
 from elbowroom.journal.reader import Journal
@@ -38,10 +39,10 @@ def find_cause(journal: Journal, *, live: bool) -> Verdict:
     if shortage and not was_oom_killed:
         return explain_shortage(journal, shortage)
     if verdict := explain_missed_file(journal) or memory:
-        return verdict
+        return explain_gpu(journal, verdict)
     for exception in reversed(journal.all("exception")):
         if exception["verdict"] and (not end or end["t"] - exception["t"] < 120):
-            return Verdict(**exception["verdict"])
+            return explain_gpu(journal, Verdict(**exception["verdict"]))
     if not end:
         return _no_shortage(journal, "the record stops before the job's end, with no shortage in sight", "unknown")
     if end["signal"] == "SIGXFSZ":

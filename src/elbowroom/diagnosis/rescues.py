@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from elbowroom.diagnosis.gpu import describe_rescue
 from elbowroom.diagnosis.memory.patterns import loaders_need_bytes
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.journal.reader import Journal
@@ -18,7 +19,8 @@ from elbowroom.units import format_duration, format_size
 
 _NOTABLE_HOLDING_S = 1.0  # as for the notice that a loader is held back
 _SIGNS = re.compile(
-    rb'"k":"(?:resume|remedy|lift)"|"k":"overflow".*"peak_bytes":[1-9]|"k":"loader".*"held_s":[1-9]',
+    rb'"k":"(?:resume|remedy|lift)"|"k":"overflow".*"peak_bytes":[1-9]|"k":"loader".*"held_s":[1-9]'
+    rb'|"peak_host_bytes":[1-9]',
 )
 
 
@@ -31,7 +33,8 @@ class Rescue:
 
 
 def find_rescues(journals: Sequence[Journal]) -> list[Rescue]:
-    found = [rescue for journal in journals for find in (_of_ram, _of_disks, _of_shm) for rescue in find(journal)]
+    finders = (_of_ram, _of_gpus, _of_disks, _of_shm)
+    found = [rescue for journal in journals for find in finders for rescue in find(journal)]
     neediest = {rescue.shortage: rescue for rescue in sorted(found, key=lambda rescue: rescue.size_bytes)}
     return [neediest[shortage] for shortage in dict.fromkeys(rescue.shortage for rescue in found)]
 
@@ -65,6 +68,13 @@ def _of_ram(journal: Journal) -> Iterator[Rescue]:
         need_bytes = sample["peak_bytes"] + loaders_need_bytes(journal)
         how = "its data loader was made to prefetch less, which can slow the job but does not change its results"
         yield Rescue("RAM", how, f"lower prefetch_factor, or {memory_fix(journal.platform, need_bytes)}", need_bytes)
+
+
+def _of_gpus(journal: Journal) -> Iterator[Rescue]:
+    if rescue := describe_rescue(journal.all("gpu_job")):
+        how, size_bytes = rescue
+        next_time = f"use smaller batches, or have {format_size(size_bytes)} more free on the card"
+        yield Rescue("GPU memory", how, next_time, size_bytes)
 
 
 def _of_disks(journal: Journal) -> Iterator[Rescue]:

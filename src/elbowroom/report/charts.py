@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 from elbowroom.journal.records import (
     DiskRecord,
     FailureRecord,
+    GpuRecord,
     HoldRecord,
     MemoryPart,
     MemoryRecord,
@@ -24,7 +25,7 @@ from elbowroom.report.timeline import Moment
 from elbowroom.text import printable
 
 T = TypeVar("T")
-S = TypeVar("S", bound=DiskRecord | ShmRecord | MemoryRecord | OverflowRecord | ProcessesRecord)
+S = TypeVar("S", bound=DiskRecord | ShmRecord | MemoryRecord | OverflowRecord | ProcessesRecord | GpuRecord)
 Reading = Callable[[S], float]
 
 MEMORY_PARTS: dict[MemoryPart, str] = {
@@ -71,7 +72,8 @@ class _Plot(Generic[S]):
 
 
 def charts(node: Node, moments: list[Moment]) -> list[Chart]:
-    plots = [plot for plot in (*_disk_plots(node), *_memory_plots(node)) if _has_something_to_show(plot, moments)]
+    candidates = (*_disk_plots(node), *_memory_plots(node), *_gpu_plots(node))
+    plots = [plot for plot in candidates if _has_something_to_show(plot, moments)]
     return [Chart(plot.title, plot.note, _figure(plot, node, moments)) for plot in plots]
 
 
@@ -141,6 +143,17 @@ def _memory_plots(node: Node) -> Iterator[_Plot[Any]]:
     note = "Workers are the processes that the job forked; batches are those in a data loader's queue."
     layers = {label: _part(name) for name, label in MEMORY_PARTS.items()}
     yield _Plot("Memory by process", note, None, journal.all("processes"), layers, None)
+
+
+def _gpu_plots(node: Node) -> Iterator[_Plot[GpuRecord]]:
+    layers: dict[str, Reading[GpuRecord]] = {
+        "this run": lambda sample: sample["run_bytes"] or 0,
+        "the rest": lambda sample: max(0, sample["used_bytes"] - (sample["run_bytes"] or 0)),
+    }
+    note = "What a framework keeps for reuse counts as used. In some containers the run's share cannot be told apart."
+    for gpu in sorted({sample["gpu"] for sample in node.journal.all("gpu")}):
+        samples = node.journal.all("gpu", gpu=gpu)
+        yield _Plot(f"GPU {gpu}", note, f"GPU {gpu}", samples, layers, lambda sample: sample["total_bytes"])
 
 
 def _part(name: MemoryPart) -> Reading[ProcessesRecord]:
