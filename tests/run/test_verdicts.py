@@ -80,6 +80,19 @@ def test_the_disk_is_seen_before_the_job_cleans_up(elbowroom, mounts):
     assert "cut short" not in job.stderr
 
 
+def test_files_that_are_published_by_a_link_are_no_neighbours(elbowroom, mounts):
+    source = """
+        import os
+        for number in range(999):
+            with open("staged", "wb") as file:
+                file.write(bytes(100_000))
+            os.link("staged", f"object{number}")
+            os.unlink("staged")
+    """
+    job = elbowroom(*NO_WAIT, *python(source), cwd=mounts.tmpfs("8m"))
+    assert about(elbowroom.verdict()) == ("disk", None, "certain") and "this run filled it, with 8.4 MB" in job.stderr
+
+
 def test_inodes(elbowroom, mounts):
     disk = mounts.ext4("16m", inodes=64)
     elbowroom(*NO_WAIT, *python("for n in range(999): open(str(n), 'w').close()"), cwd=disk)

@@ -74,6 +74,7 @@ class WrittenFile:
     is_unconfirmed: bool = False  # on a remote mount, which may yet turn out to have refused some of it
     lost_data: bool = False  # it did, and the file has not been emptied since
     stand_in: StandIn | None = None  # a remedy sets this before it puts a link in the file's place
+    linked_as: str | None = None  # a second name that the job gave it, and that it takes on losing the first
     missing_since: float = 0.0
     counted_bytes: int | None = None  # its share of `FileTable.totals`, while it has one
 
@@ -201,8 +202,10 @@ class FileTable:
             self.mark_read(file)
         elif event.kind == EventKind.MKDIR:
             self.adopt_folder(event.path)
+        elif event.kind == EventKind.LINK and (file := self._files.get(event.path)):
+            file.linked_as = event.other
         elif event.kind == EventKind.UNLINK:
-            self.forget(event.path)
+            self._unlinked(event.path)
         elif event.kind == EventKind.RENAME:
             self._renamed(event)
 
@@ -228,6 +231,16 @@ class FileTable:
             file.created = file.replaced = file.read_back = True
             file.counted_bytes = 0
         self.add(file)
+
+    def _unlinked(self, path: str) -> None:
+        """A link and an unlink are a rename that replaces nothing, which is how git publishes each of its objects."""
+        file = self._files.get(path)
+        if not file or not file.linked_as or file.stand_in or self._files.get(file.linked_as):
+            self.forget(path)
+            return
+        other, file.linked_as = file.linked_as, None
+        self._watch_name(other)
+        self._move(file, other, over_stranger=True)  # it is counted, but what befell that name meanwhile is not known
 
     def _renamed(self, event: Event) -> None:
         old, new = event.path, event.other

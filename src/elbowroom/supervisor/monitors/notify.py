@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from elbowroom.diagnosis import hold_wording
 from elbowroom.diagnosis.damage import damage_lines
-from elbowroom.errors import UsageError
+from elbowroom.errors import MissingExtra, UsageError
 from elbowroom.journal.runs import NOTIFIED
 from elbowroom.journal.secrets import redact
 from elbowroom.supervisor.core.part import Part
@@ -47,7 +47,7 @@ class Endpoint:
         try:
             import apprise
         except ImportError:
-            raise UsageError("--notify needs apprise; install it with: pip install 'elbowroom[notify]'") from None
+            raise MissingExtra("--notify", "apprise", "notify") from None
         scheme = re.match(r"[a-zA-Z][a-zA-Z0-9]{0,19}://", url)
         self.label = f"--notify URL {number}" + (f" ({scheme[0]}...)" if scheme else "")
         self._apprise = apprise.Apprise(asset=apprise.AppriseAsset(app_id="elbowroom", async_mode=False))

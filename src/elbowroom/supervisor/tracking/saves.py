@@ -237,12 +237,13 @@ class Saves(Part):
         if all_series is self._published:
             return
         from elbowroom.checkpoints import newest_whole
+        from elbowroom.checkpoints.pieces import name_as_a_whole
 
         self._published, all_series = all_series, self._without_foreign(all_series)
         self._record_changes(all_series)
         newest = newest_whole(all_series)
         self._newest_roots = newest.roots if newest else ()
-        path = newest.path if newest else None
+        path = name_as_a_whole(newest.roots) if newest else None
         if path != self.newest or (last and path):
             self.newest = path
             was_written = self.run.record({"k": "checkpoint", "path": path}, essential=last)
