@@ -211,6 +211,12 @@ def test_one_request_that_an_empty_disk_cannot_take(elbowroom, mounts):
     assert (verdict["pattern"], verdict["fixes"][0]) == (None, "write to a larger disk; this run needs at least 40 MB")
 
 
+def test_an_empty_dev_shm_is_too_small_rather_than_full(elbowroom, mounts):
+    mounts.shm("20m")
+    elbowroom("run", "--observe", "--", "fallocate", "-l", "40MB", "/dev/shm/batch")
+    assert "was too small: the job asked for 40 MB at once" in elbowroom.verdict()["summary"]
+
+
 def test_a_working_folder_under_tmpdir_is_not_the_temporary_folder(elbowroom, mounts):
     disk = mounts.tmpfs("1m")
     (disk / "tmp.a1B2c3").mkdir()

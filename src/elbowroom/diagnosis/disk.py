@@ -9,7 +9,7 @@ from elbowroom.diagnosis.verdict import Cause, Verdict
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import FailureRecord, HoldRecord
 from elbowroom.journal.waits import read_waits
-from elbowroom.limits.mounts import SHM, usable_inodes
+from elbowroom.limits.mounts import SHM, usable_bytes, usable_inodes
 from elbowroom.limits.platform import is_databricks_workspace, shm_fix
 from elbowroom.text import short_file, short_path
 from elbowroom.units import format_duration, format_size
@@ -127,6 +127,10 @@ def _summary(cause: Cause, record: FailureRecord | HoldRecord) -> str:
     if not room:
         return f"{'your quota on ' if cause == 'quota' else ''}{mount} ran out of room"
     free = f"{format_size(room['free_bytes'])} of {format_size(room['total_bytes'])} free"
+    is_refusal = record["need_bytes"] > usable_bytes(room) > (room["quota_bytes"] or room["total_bytes"]) / 100
+    asked = f"the job asked for {format_size(record['need_bytes'])} at once, with"
+    if cause == "quota" and is_refusal:
+        return f"your quota on {mount} was too small: {asked} {format_size(usable_bytes(room))} of it left"
     if cause == "quota" and room["quota_inodes"] and room["quota_free_inodes"] == 0 and not record["need_bytes"]:
         return f"your quota of {room['quota_inodes']:,} files on {mount} was used up, although df shows {free}"
     if cause == "quota":
@@ -136,10 +140,9 @@ def _summary(cause: Cause, record: FailureRecord | HoldRecord) -> str:
         count = f" ({room['total_inodes']:,} files)" if room["total_inodes"] else ""
         return f"{mount} ran out of inodes{count}, although df shows {free}"
     if cause == "shm":
-        return f"{SHM} (shared memory, not a disk) was full: {free}"
-    if record["need_bytes"] > room["free_bytes"] > room["total_bytes"] / 100:
-        return f"{mount} ran out of space: the job asked for {format_size(record['need_bytes'])} at once, with {free}"
-    return f"{mount} ran out of space ({free})"
+        how = f"too small: {asked}" if is_refusal else "full:"
+        return f"{SHM} (shared memory, not a disk) was {how} {free}"
+    return f"{mount} ran out of space: {asked} {free}" if is_refusal else f"{mount} ran out of space ({free})"
 
 
 def _what_failed(record: FailureRecord | HoldRecord, cwd: str | None) -> str:
