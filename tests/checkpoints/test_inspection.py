@@ -4,12 +4,10 @@ import json
 import os
 import pickle
 
-import h5py
-import numpy
 import pytest
 
 from elbowroom.checkpoints.inspection import inspect_save
-from support.saves import aged, make, torch_file
+from support.saves import aged, make, orbax_save, torch_file
 
 ZERO_2 = ["mp_rank_00_model_states.pt", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"]
 TRAINER = ["model.safetensors", "training_args.bin", "scheduler.pt", "trainer_state.json"]
@@ -42,7 +40,9 @@ def test_whole_then_thinned_then_broken(tmp_path, layout, name, files, optimizer
         assert inspect(save).state == "thinned"
     (save / vital).unlink()
     found = inspect(save)
-    assert (found.state, found.optimizer_files) == ("broken", ())
+    # With neither optimizer nor state, a Trainer's save is what `save_model` writes, and loads.
+    assert (found.state, found.optimizer_files) == ("unknown" if vital == "trainer_state.json" else "broken", ())
+    assert not found.may_resume
 
 
 def test_zero_3_keeps_its_weights_in_the_optimizer_files(tmp_path):
@@ -64,7 +64,8 @@ def test_megatron_goes_by_its_tracker(tmp_path):
     (tracker := tmp_path / "latest_checkpointed_iteration.txt").write_text("20\n")
     aged(tracker, 21)
     (saves[0] / files[1]).unlink()
-    assert [inspect(save).state for save in saves] == ["thinned", "whole", "broken"]
+    assert [inspect(save).state for save in saves] == ["thinned", "whole", "unknown"]
+    assert not inspect(saves[2]).may_resume
     tracker.touch()  # as if set back by hand
     assert inspect(saves[2]).state == "whole"
 
@@ -82,17 +83,39 @@ def test_the_metadata_of_a_distributed_save_names_the_missing_shard(tmp_path):
     assert inspect(tmp_path).reason == "__1_0.distcp is missing"
 
 
-def test_every_cut_of_every_format_is_seen(tmp_path):
-    make(tmp_path, "model.safetensors", "model.pt", "state.json")
-    numpy.savez(tmp_path / "model.npz", numpy.ones(500))
-    (tmp_path / "model.pkl").write_bytes(pickle.dumps({"weight": list(range(1000, 1040))}))
-    with h5py.File(tmp_path / "model.weights.h5", "w") as file:
-        file["weight"] = numpy.ones(500)
-    for path in tmp_path.iterdir():
-        assert inspect(path).state == "whole", path
-        for size in (path.stat().st_size - 1, path.stat().st_size // 2, 10, 1, 0):
-            os.truncate(path, size)
-            assert inspect(path).state == "broken", (path, size)
+@pytest.mark.parametrize(
+    ("name", "state"), [("trainer_state.json", "broken"), ("optimizer.pt", "broken"), ("predictions.pt", "unknown")]
+)
+def test_only_damage_to_what_a_loader_reads_is_proof(tmp_path, name, state):
+    save = make(tmp_path / "checkpoint-8", *TRAINER, "optimizer.pt", "predictions.pt")
+    for size in ((save / name).stat().st_size - 1, 10, 1, 0):
+        os.truncate(save / name, size)
+        assert inspect(save).state == state, size
+
+
+def test_a_format_without_an_end_is_whole_only_if_a_run_saw_it_written(tmp_path):
+    save = make(tmp_path / "checkpoint-8", *TRAINER, "optimizer.pt")
+    (save / "tokenizer.model").write_bytes(b"raw" * 100_000)
+    assert inspect(save).state == "whole"
+    (save / "model.safetensors").rename(save / "pytorch_model.bin")
+    (save / "pytorch_model.bin").write_bytes(b"raw" * 30_000)
+    assert (inspect(save).state, inspect(save).optimizer_files) == ("unknown", ())
+    assert inspect(save, was_watched=True).state == "whole"
+
+
+@pytest.mark.parametrize(
+    ("items", "can_thin"),
+    [
+        ({"params": ("w", 10_000), "opt_state": ("0", 20_000)}, True),
+        ({"optimizer": ("w", 3000)}, False),
+        ({"optimizer": ("w", 3000), "batch_stats": ("mean", 1000)}, False),
+        ({"optimizer": ("model", 3000), "params": ("w", 1000)}, False),
+        ({"optimizer": ("w", 100_000), "params": ("w", 10)}, False),
+    ],
+)
+def test_optimizer_state_may_go_only_if_the_model_is_elsewhere(tmp_path, items, can_thin):
+    found = inspect(orbax_save(tmp_path / "100", **items))
+    assert (found.state, bool(found.optimizer_files)) == ("whole", can_thin)
 
 
 def test_holes_and_crcs(mounts):
@@ -105,7 +128,7 @@ def test_holes_and_crcs(mounts):
             file.write(data[60_000:])
     assert inspect(disk / "model.pt").reason == "model.pt fails its CRC check"
     found = inspect(disk / "model.safetensors")
-    assert (found.reason, found.is_proven) == ("model.safetensors has unwritten holes", False)
+    assert (found.reason, found.state) == ("model.safetensors has unwritten holes", "unknown")
     with torch_file(disk / "flipped.pt").open("r+b") as file:
         file.seek(30_000)
         file.write(b"flipped")
@@ -117,7 +140,7 @@ def test_links_are_followed_and_a_dead_one_proves_nothing(tmp_path):
     (link := tmp_path / "model.pt").symlink_to(target := torch_file(tmp_path / "away" / "model.pt"))
     assert inspect(link).state == "whole"
     target.unlink()
-    assert (inspect(link).state, inspect(link).is_proven) == ("broken", False)
+    assert (inspect(link).state, inspect(link).may_resume) == ("unknown", False)
 
 
 def test_fairseq_is_known_by_a_key_in_its_pickle(tmp_path):

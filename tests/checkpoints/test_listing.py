@@ -11,7 +11,7 @@ import pytest
 from elbowroom.units import format_size
 from support.cramped import fill
 from support.jobs import ELBOWROOM
-from support.saves import aged, died_in_optimizer, make, torch_file, trainer_saves
+from support.saves import aged, died_in_optimizer, make, orbax_save, torch_file, trainer_saves
 
 
 def states(elbowroom, *arguments):
@@ -42,10 +42,10 @@ def test_the_morning_after_a_full_disk(elbowroom, mounts, tmp_path):
     assert elbowroom.verdict("my out/checkpoint-20/model.safetensors")["cause"] == "none"
 
     command, _, promise = lines[-1].removeprefix("make room: elbowroom ").partition(" (")
-    size = format_size(2 * (out / "checkpoint-5" / "optimizer.pt").stat().st_size)
+    size = format_size((out / "checkpoint-5" / "optimizer.pt").stat().st_size)
     assert promise == f"frees {size}, keeps every model)"
     assert f"freed {size}" in elbowroom(*shlex.split(command), "--yes").stdout
-    assert list(states(elbowroom, out).values()) == ["thinned", "thinned", "whole", "broken", "whole"]
+    assert list(states(elbowroom, out).values()) == ["thinned", "whole", "whole", "broken", "whole"]
 
 
 def test_latest_is_never_thinned_broken_or_an_export(elbowroom, tmp_path):
@@ -99,7 +99,7 @@ def test_a_piece_that_shares_its_number_with_the_save_is_not_missing(elbowroom, 
 
 def test_an_unfinished_orbax_save_is_listed(elbowroom, tmp_path):
     for name in ("1", "2", "3.orbax-checkpoint-tmp"):
-        make(tmp_path / "out" / name, "_CHECKPOINT_METADATA", "default/_METADATA")
+        orbax_save(tmp_path / "out" / name, default=("w", 1000))
     assert states(elbowroom, "out") == {"1": "whole", "2": "whole", "3.orbax-checkpoint-tmp": "broken"}
 
 

@@ -48,18 +48,15 @@ def test_whole_then_thinned_and_loaded_then_broken(elbowroom, tmp_path, group):
 
         assert (job := elbowroom("room", name, "--thin", "1", "--yes")).returncode == 0, job
         files = [path for path in (paths[2], *paths[2].rglob("*")) if path.is_file()]
-        if layout == "orbax":  # its data files have no format that is read here
-            paths[2].rename(f"{paths[2]}.orbax-checkpoint-tmp")
-        else:
-            largest = max(files, key=os.path.getsize)
-            whole = largest.read_bytes()
-            os.truncate(largest, len(whole) - 100)
+        largest = max(files, key=os.path.getsize)
+        if layout == "orbax":  # in so small a save, that is a note
+            largest = max((path for path in files if path.parent.name == "d"), key=os.path.getsize)
+        whole = largest.read_bytes()
+        os.truncate(largest, len(whole) - 100)
         older = "thinned" if can_thin else "whole"
-        assert [save["state"] for save in series(name)["saves"]] == [older, older, "broken"], name
-        if layout == "orbax":
-            Path(f"{paths[2]}.orbax-checkpoint-tmp").rename(paths[2])
-        else:
-            largest.write_bytes(whole)
+        expected = [older, "whole" if names_best else older, "unknown" if layout == "orbax" else "broken"]
+        assert [save["state"] for save in series(name)["saves"]] == expected, name
+        largest.write_bytes(whole)
     if thinned := [name for name in group if FRAMEWORKS[name][2]]:
         assert (job := elbowroom.spawn([*SCRIPT, "load", *thinned]).wait()).returncode == 0, job
 

@@ -39,7 +39,7 @@ def test_keep_and_thin_with_zero_bytes_free(elbowroom, mounts, kind):
     fill(disk)
     job = elbowroom("room", out, "--keep", "2", "--thin", "1", "--yes")
     assert job.returncode == 0 and "BROKEN: optimizer.pt" in job.stdout, job
-    gone = ("checkpoint-10/", "checkpoint-25/", "checkpoint-5/optimizer.pt", "checkpoint-15/optimizer.pt")
+    gone = ("checkpoint-10/", "checkpoint-25/", "checkpoint-15/optimizer.pt")
     assert contents(out) == {name: data for name, data in before.items() if not name.startswith(gone)}
     assert (out / "checkpoint-15").stat().st_mtime_ns == age  # the Trainer rotates by it
 
@@ -179,7 +179,7 @@ def test_spill_folders_other_filesystems_and_kept_copies_stay(elbowroom, mounts,
 
 def test_a_fresh_unfinished_save_may_be_a_job_between_two_files(elbowroom, mounts):
     out = trainer_saves(mounts.tmpfs("4m") / "out", [5, 10])
-    make(out / "checkpoint-15", "model.safetensors", "training_args.bin")
+    make(out / "checkpoint-15", "model.safetensors", "training_args.bin", "optimizer.pt")
     assert "may still be writing" in elbowroom("room", out, "--keep", "1", "--yes").stdout and steps(out) == [10, 15]
     fill(out.parent)  # so that it could not have been finished
     assert elbowroom("room", out, "--keep", "1", "--yes").returncode == 0 and steps(out) == [10]
@@ -274,7 +274,7 @@ def test_a_broken_save_stays_without_proof_or_a_whole_one(elbowroom, out, tmp_pa
     for step in (5, 10):
         died_in_optimizer(tmp_path / "wrecks", step)
     assert "--keep" not in elbowroom("room", "wrecks", "--thin", "1").stdout  # which would then refuse
-    assert "no whole save" in elbowroom("room", "wrecks", "--keep", "1", "--yes").stdout
+    assert "none is proved whole" in elbowroom("room", "wrecks", "--keep", "1", "--yes").stdout
     assert steps(tmp_path / "wrecks") == [5, 10]
 
 

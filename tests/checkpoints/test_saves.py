@@ -2,11 +2,9 @@
 
 import os
 import signal
-import zipfile
 
 import pytest
 
-from elbowroom.checkpoints.formats import is_intact
 from support.jobs import python, wait_until
 
 PRELUDE = """
@@ -120,17 +118,24 @@ def test_saves_by_short_lived_programs_count(elbowroom):
     assert (len(elbowroom.journal().all("save")), newest(elbowroom)) == (3, "epoch_3.pt")
 
 
-def test_formats_show_a_cut(tmp_path):
-    import numpy
-    from safetensors.numpy import save_file
-
-    save_file({"w": numpy.zeros(1000)}, tmp_path / "a")
-    with zipfile.ZipFile(tmp_path / "b", "w") as archive:
-        archive.writestr("w", bytes(1000))
-    for path in (tmp_path / "a", tmp_path / "b"):
-        assert is_intact(str(path))
-        for size in (path.stat().st_size - 1, 500, 20):
-            os.truncate(path, size)
-            assert is_intact(str(path)) is False
-    (tmp_path / "c").write_bytes(bytes(100))
-    assert is_intact(str(tmp_path / "c")) is None
+def test_looking_into_saves_neither_breaks_the_jobs_lease_nor_touches_access_times(elbowroom, tmp_path):
+    source = """
+import fcntl
+for step in (1, 2, 3):
+    save(f"step_{step}.pt")
+    os.utime(f"step_{step}.pt", (1, time.time()))
+    if step == 2:
+        fd = os.open("step_2.pt", os.O_RDONLY)
+        while True:
+            try:
+                fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+                break
+            except BlockingIOError:
+                time.sleep(0.01)
+pause()
+"""
+    running = elbowroom.start("run", "--", *job(source)).expect("paused")
+    wait_until(lambda: newest(elbowroom) == "step_3.pt")
+    assert elbowroom("checkpoints").returncode == 0
+    (tmp_path / "go").touch()
+    assert running.wait().returncode == 0 and (tmp_path / "step_1.pt").stat().st_atime == 1

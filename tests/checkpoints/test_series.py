@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from elbowroom.checkpoints import SeenFile, may_be_checkpoint, newest_whole, recognise
 from elbowroom.checkpoints.globs import Globs
+from elbowroom.checkpoints.model import Contents
 
 HF = ["config.json", "model.safetensors", "training_args.bin", "optimizer.pt", "rng_state_0.pth", "trainer_state.json"]
 SERIES = [
@@ -56,7 +57,13 @@ NOT_SERIES = """
     ensemble/checkpoints/model_{n}.pt activations/iter_{n:07}/mp_rank_00/model_optim_rng.pt custom_checkpoint_{n}.pkl
 """.split()  # noqa: SIM905
 
-steps = st.lists(st.integers(0, 9999), min_size=2, max_size=6, unique=True).map(sorted)
+# These could pass for saves if their numbers advanced like a step counter.
+INDEXED = """
+    model{n}-mp8.safetensors model-{n:05}.safetensors pytorch_model_{n}.bin weights.{n:02}.safetensors model_{n}.pt
+    models/model_{n}.pt checkpoints/model_{n}.pt model_{n}/model.safetensors model_{n}.ckpt model_{n}.keras
+""".split()  # noqa: SIM905
+
+steps = st.lists(st.integers(1, 9999), min_size=2, max_size=6, unique=True).map(sorted)
 
 
 def saved(layout, numbers, folder="/out"):
@@ -86,7 +93,7 @@ def test_known_layouts_are_one_series_oldest_first(layout):
     assert all(may_be_checkpoint(file.path) for file in files)
 
 
-@pytest.mark.parametrize("name", NOT_SERIES)
+@pytest.mark.parametrize("name", NOT_SERIES + INDEXED)
 def test_other_numbered_files_are_never_certain(name):
     assert certain(saved([name], range(1, 6))) == []
 
@@ -120,16 +127,28 @@ def test_any_names_give_members_that_share_no_file(names, suffix):
 
 
 def test_numbers_that_do_not_follow_time_are_not_certain():
-    assert certain(saved(["model_{n}.pt"], [3, 1, 2])) == []
+    assert certain(saved(["ckpt_{n}.pt"], [3, 1, 2])) == []
+
+
+@pytest.mark.parametrize("name", ["ckpt_{n}.pt", "model.{n}.pth", "checkpoint-{n}/model.pt", "model_{n}.pt"])
+def test_what_counts_from_zero_by_one_may_be_shards_unless_each_records_its_number(name):
+    files = saved([name], range(4))
+
+    def recording(counters):
+        return [file._replace(contents=Contents(counters={n})) for file, n in zip(files, counters, strict=True)]
+
+    assert not certain(files) and not certain(recording([1, 1, 1, 1])) and not certain(recording([9, 14, 17, 30]))
+    assert certain(recording([0, 1, 2, 3])) and certain(recording([1, 2, 3, 4]))
 
 
 def test_a_file_from_each_process_is_not_certain():
-    files = saved(["model_{n}.pt"], range(4))
+    files = saved(["ckpt_{n}.pt"], range(1, 5))
     assert certain([file._replace(writer=7) for file in files])
     assert not certain([file._replace(writer=100 + rank) for rank, file in enumerate(files)])
 
 
 def test_models_of_different_sizes_are_not_certain():
+    assert certain([SeenFile(f"/out/model_{step}.pt", 1000, step) for step in (128, 256, 512)])
     assert certain([SeenFile(f"/out/model_{width}.pt", width**2, width) for width in (128, 256, 512)]) == []
 
 
@@ -139,8 +158,8 @@ def test_a_folder_with_results_beside_the_model_is_not_certain():
 
 def test_contents_settle_what_a_name_leaves_open():
     unknown, bare = saved(["resampler_epoch{n}.pt"], range(3)), saved(["step_{n}.pt"], [100, 200, 300])
-    assert not certain(unknown) and certain([file._replace(holds_state=True) for file in unknown])
-    assert certain(bare) and not certain([file._replace(holds_data=True) for file in bare])
+    assert not certain(unknown) and certain([file._replace(contents=Contents(holds_state=True)) for file in unknown])
+    assert certain(bare) and not certain([file._replace(contents=Contents(holds_data=True)) for file in bare])
 
 
 @pytest.mark.parametrize(

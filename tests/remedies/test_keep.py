@@ -60,6 +60,7 @@ def test_knows_orbax(elbowroom, disk):
     "pattern",
     [
         "model-0000{}-of-00005.safetensors",
+        "model{}-mp8.safetensors",
         "rank_{}.pt",
         "__{}_0.distcp",
         "part-000{}.parquet",
@@ -190,6 +191,27 @@ def test_a_job_that_keeps_more_saves_than_fit_can_go_on_removing_its_oldest(elbo
     run = keep(elbowroom, disk, source)
     assert run.returncode == 0 and names(disk) == models(7, 8, 9), run
     assert run.stdout.endswith("no model.1.pth\nno model.0.pth\n")
+
+
+def test_a_job_can_remove_a_folder_that_keep_took_in_any_usual_way_but_not_read_it(elbowroom, disk):
+    source = """
+        import subprocess
+        saves(range(1, 9), "step_{}/inner/model.pt")
+        assert not os.path.exists("step_5")
+        shutil.rmtree("step_1")
+        shutil.rmtree(os.path.abspath("step_2") + "/")
+        subprocess.run(["rm", "-r", "step_3"], check=True)
+        os.remove("step_4/inner/model.pt"), os.rmdir("step_4/inner"), os.rmdir("step_4")
+        for call, name in (shutil.rmtree, "step_1"), (shutil.rmtree, "step_0"), (os.listdir, "step_5"):
+            try:
+                call(name)
+            except FileNotFoundError:
+                print("no", name)
+        assert subprocess.run(["tar", "cf", os.devnull, "step_5"]).returncode
+    """
+    run = keep(elbowroom, disk, source)
+    assert run.returncode == 0 and names(disk) == ["step_6", "step_7", "step_8"], run
+    assert run.stdout == "no step_1\nno step_0\nno step_5\n" and "looked for step_2" not in run.stderr
 
 
 def test_frees_inodes_too(elbowroom, mounts):

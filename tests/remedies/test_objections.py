@@ -2,17 +2,20 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from elbowroom.checkpoints import Member, SeenFile, Series
-from elbowroom.fileops.delete import list_tree
+from elbowroom.checkpoints import Checkpoint, SeenFile, Series
+from elbowroom.checkpoints.retention import plan
 from elbowroom.protocol.events import EventKind
 from elbowroom.supervisor.remedies.safety.job_links import JobLinks
 from elbowroom.supervisor.remedies.safety.objections import Objections
+from elbowroom.supervisor.remedies.safety.situation import RunSituation
 from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
 from elbowroom.supervisor.remedies.worker import Worker
 from support.bare_run import event, job_writes
+from support.saves import torch_file
 
 
 @pytest.fixture
@@ -28,7 +31,9 @@ def objections(run, links):
 @pytest.fixture
 def series(run, tmp_path):
     paths = [job_writes(run, tmp_path / f"out/model.{step}.pth").path for step in range(3)]
-    members = [Member((path,), (SeenFile(path, 7),), (step,), is_whole=True) for step, path in enumerate(paths)]
+    for path in paths:
+        torch_file(Path(path), 100)
+    members = [Checkpoint((path,), (SeenFile(path, 7),), (step,), is_whole=True) for step, path in enumerate(paths)]
     return Series(f"{tmp_path}/out/model.*.pth", tuple(members), is_certain=True)
 
 
@@ -61,34 +66,42 @@ def test_a_file_put_in_its_place_is_not_the_runs(run, objections, tmp_path):
     assert objections.against_touching(path, os.lstat(path)) == "it is no longer the file that this run created"
 
 
+def refusal(objections, series):
+    """The planner's first reason against deleting the oldest save."""
+    situation = RunSituation(objections)
+    return getattr(next(plan(situation.inspected(series), "delete", 1, situation)), "reason", None)
+
+
 def test_any_doubt_spares_a_series(run, objections, series):
-    assert objections.against_series(series) is None
-    assert "not certain" in objections.against_series(replace(series, is_certain=False))
-    assert "metric" in objections.against_series(replace(series, is_ranked=True))
+    assert refusal(objections, series) is None
+    assert "--checkpoints" in refusal(objections, replace(series, is_certain=False))
+    assert "metric" in refusal(objections, replace(series, is_ranked=True))
     run.shared.lost_events = 1
-    assert "unseen" in objections.against_series(series)
+    assert "unseen" in refusal(objections, series)
 
 
 def test_only_the_save_that_was_resumed_from_may_be_read(run, objections, series):
     run.files.refresh()
     files = [run.files.get(member.path) for member in series.members]
     run.files.mark_read(files[1])
-    assert objections.against_series(series) == "the job has read them back"
+    assert refusal(objections, series) == "the job has read them back"
     for file in files:
         file.pid = 0  # from before this attempt
-    assert objections.afresh().against_series(series) is None
+    assert refusal(objections, series) is None
     run.files.mark_read(files[0])
-    assert objections.afresh().against_series(series) == "the job has read them back"
+    assert refusal(objections, series) == "the job has read them back"
 
 
 def test_a_fresh_look_finds_a_link_that_the_job_made_far_away(objections, links, series, tmp_path):
     oldest, link = series.members[0], tmp_path / "far/down/chosen"
-    assert objections.against_deleting(series, oldest, list_tree(oldest.roots)) is None
+    situation = RunSituation(objections)
+    cut = next(plan(situation.inspected(series), "delete", 1, situation))
+    assert situation.recheck(cut) is None
     link.parent.mkdir(parents=True)
     link.symlink_to(oldest.path)
     links.on_event(event(EventKind.SYMLINK, f"{link}.new", oldest.path))
     links.on_event(event(EventKind.RENAME, f"{link}.new", link))
-    assert objections.afresh().against_deleting(series, oldest, list_tree(oldest.roots)).endswith("chosen points to it")
+    assert situation.recheck(cut).endswith("chosen links to it")
 
 
 def test_a_caches_file_may_move_but_never_be_deleted(run, objections, tmp_path):

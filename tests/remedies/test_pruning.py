@@ -6,7 +6,8 @@ import shlex
 
 import pytest
 
-from support.spilling import contents, is_whole, job, links, names
+from support.saves import orbax_save, torch_file
+from support.spilling import SAVE, is_whole, job, links, names
 
 # The names are the Trainer's. A save takes 2.1 MB, of which the model has a third.
 TRAINER = """
@@ -27,9 +28,13 @@ def guarded(elbowroom, disk, flags, source, *arguments):
 def write_old(disk, *paths):
     """Saves of an earlier run, a minute apart."""
     for order, path in enumerate(paths):
-        (disk / path).parent.mkdir(parents=True, exist_ok=True)
-        (disk / path).write_bytes(contents(order))
+        torch_file(disk / path, SAVE)
         os.utime(disk / path, (1e9 + 60 * order,) * 2)
+    return {path: (disk / path).read_bytes() for path in paths}
+
+
+def is_unchanged(disk, path, old):
+    return (disk / path).read_bytes() == old[path]
 
 
 def with_optimizer(disk):
@@ -65,7 +70,7 @@ for n in range(1, 6):
     assert run.returncode == 0 and names(disk) == [*(f"checkpoint-{n}.pth.tar" for n in (3, 4, 5)), "last.pth.tar"], run
 
 
-@pytest.mark.parametrize("pattern", ["predictions/step_{}00.pt", "ensemble/model_{}.pt", "G_{}.pth"])
+@pytest.mark.parametrize("pattern", ["predictions/step_{}00.pt", "model_{}.pt", "G_{}00.pth"])
 def test_a_refusal_comes_by_the_third_save_with_the_command_that_settles_it(elbowroom, disk, tmp_path, pattern):
     source = f"saves([1, 2, 3], P := {pattern!r}); wait_for(sys.argv[1]); saves([4], P)"
     run = elbowroom.start("run", "--keep", "1", *job(source, tmp_path / "go"), cwd=disk).expect("--checkpoints")
@@ -111,10 +116,24 @@ def test_thin_never_goes_below_its_count_and_a_whole_save_is_named_for_resuming(
     assert elbowroom.journal().last("checkpoint")["path"] == str(disk / "checkpoint-4")
 
 
-def test_thin_says_when_it_can_do_nothing(elbowroom, disk):
-    run = guarded(elbowroom, disk, "--thin 1", "saves(range(1, 5))")
-    assert run.returncode == 1 and "--keep N deletes whole saves" in run.stderr and "every model" not in run.stderr, run
-    assert is_whole(disk / "model.1.pth", 1)
+@pytest.mark.parametrize("name", ["epoch=0-step=9.ckpt", "last.ckpt"])
+def test_thin_says_at_the_first_save_when_it_can_do_nothing(elbowroom, disk, name):
+    run = elbowroom.start("run", "--thin", "1", *job(f"save({name!r}, 1); time.sleep(600)"), cwd=disk)
+    run.expect("--keep N deletes whole saves")
+    assert "every model" not in run.stderr
+
+
+def test_thin_goes_on_through_orbax_saves(elbowroom, disk, tmp_path):
+    for step in range(6):
+        orbax_save(tmp_path / "made" / str(step), params=("w", 550_000), opt_state=("0", 1_200_000))
+    source = """
+for step in range(6):
+    shutil.copytree(f"{sys.argv[1]}/{step}", f"{step}.orbax-checkpoint-tmp", copy_function=shutil.copyfile)
+    os.rename(f"{step}.orbax-checkpoint-tmp", str(step))
+"""
+    run = guarded(elbowroom, disk, "--thin 1", source, tmp_path / "made")
+    assert run.returncode == 0 and len(list(disk.glob("*/params/d/*"))) == 6, run
+    assert sorted(path.parts[-4] for path in disk.glob("*/opt_state/d/*")) == ["3", "4", "5"]
 
 
 def test_a_job_that_misses_a_thinned_file_is_told_which_flag_took_it(elbowroom, disk):
@@ -130,18 +149,18 @@ def test_the_order_is_spill_thin_keep(elbowroom, mounts, disk):
 
 
 def test_the_oldest_go_first_whichever_run_made_them(elbowroom, disk):
-    write_old(disk, "trial_2/model.8.pth", "trial_2/model.9.pth", "trial_1/model.7.pth")
+    old = write_old(disk, "trial_2/model.8.pth", "trial_2/model.9.pth", "trial_1/model.7.pth")
     run = guarded(
         elbowroom, disk, "--keep 1 --checkpoints 'trial_*/model.*.pth'", "saves([1, 2, 3], 'trial_1/model.{}.pth')"
     )
     deleted = [os.path.relpath(record["path"], disk) for record in elbowroom.journal().all("remedy")]
     assert run.returncode == 0 and deleted == ["trial_2/model.8.pth", "trial_1/model.7.pth", "trial_1/model.1.pth"], run
-    assert is_whole(disk / "trial_2/model.9.pth", 1)
+    assert is_unchanged(disk, "trial_2/model.9.pth", old)
 
 
 @pytest.mark.parametrize("wanted", ["symlink", "hard link", "open", "best"])
 def test_named_saves_are_still_spared(elbowroom, disk, wanted):
-    write_old(disk, "model.1.pth", "model.2.pth", "model.3.pth")
+    old = write_old(disk, "model.1.pth", "model.2.pth", "model.3.pth")
     with open(disk / ("model.1.pth" if wanted == "open" else "model.3.pth"), "rb"):
         if wanted == "symlink":
             (disk / "chosen").symlink_to("model.1.pth")
@@ -150,20 +169,34 @@ def test_named_saves_are_still_spared(elbowroom, disk, wanted):
         elif wanted == "best":
             (disk / "state.json").write_text('{"best": "model.1.pth"}')
         run = guarded(elbowroom, disk, "--keep 1 --checkpoints 'model.*.pth'", "saves([4])")
-    assert run.returncode == 0 and is_whole(disk / "model.1.pth", 0) and not (disk / "model.2.pth").exists(), run
+    assert run.returncode == 0 and is_unchanged(disk, "model.1.pth", old) and not (disk / "model.2.pth").exists(), run
 
 
 def test_spill_moves_named_saves_and_no_other_stranger(elbowroom, disk, away):
-    write_old(disk, "notes.bin", "model.1.pth", "model.2.pth")
+    old = write_old(disk, "notes.bin", "model.1.pth", "model.2.pth")
     run = guarded(elbowroom, disk, f"--spill {away} --checkpoints 'model.*.pth'", "saves([3])")
-    assert run.returncode == 0 and links(disk) == ["model.1.pth"] and is_whole(disk / "model.1.pth", 1), run
+    assert run.returncode == 0 and links(disk) == ["model.1.pth"] and is_unchanged(disk, "model.1.pth", old), run
 
 
-@pytest.mark.parametrize("old", ["trial_2", "trial_1"], ids=["resumed", "sweep"])
-def test_the_notice_gives_the_command_for_saves_from_before(elbowroom, disk, old):
-    write_old(disk, *(f"{old}/model.{n}.pth" for n in (1, 2, 3)))
-    run = elbowroom.start("run", *job("saves([4], 'trial_2/model.{}.pth')"), cwd=disk).expect("--checkpoints")
-    assert "3 saves from before this run" in run.stderr
-    command = shlex.split(re.search(r"or: elbowroom (room .* --checkpoints \S+)", run.stderr)[1])
-    assert elbowroom(*command).returncode == run.wait().returncode == 0, run
-    assert not (disk / old / "model.1.pth").exists() and is_whole(disk / old / "model.3.pth", 2)
+def test_the_notice_tells_where_to_find_saves_from_before(elbowroom, disk):
+    write_old(disk, *(f"out/model.{n}.pth" for n in (1, 2, 3)))
+    run = elbowroom.start("run", *job("saves([4], 'out/model.{}.pth')"), cwd=disk).expect("elbowroom checkpoints out")
+    assert elbowroom("room", "--keep", "2", "--checkpoints", disk / "out/model.*.pth").returncode == 0
+    assert run.wait().returncode == 0 and names(disk / "out") == [f"model.{n}.pth" for n in (2, 3, 4)], run
+
+
+def test_a_save_from_before_in_a_format_without_an_end_does_not_count(elbowroom, disk):
+    for n in (1, 2, 3):
+        (disk / f"model.{n}.pth").write_bytes(b"raw" * (SAVE // 3))
+    run = guarded(elbowroom, disk, "--keep 1 --checkpoints 'model.*.pth'", "saves([4])")
+    assert run.returncode == 1 and "none is proved whole" in run.stderr and len(names(disk)) == 4, run
+
+
+def test_a_copy_that_an_earlier_release_kept_is_never_deleted(elbowroom, disk):
+    copy = "step_1/.model.pt.elbowroom-previous"
+    old = write_old(disk, "step_1/model.pt", "step_2/model.pt", "step_3/model.pt")
+    torch_file(disk / copy, 1000)
+    os.utime(disk / copy, (1e9, 1e9))
+    run = guarded(elbowroom, disk, "--keep 1 --checkpoints 'step_*'", "saves([4], 'step_{}/model.pt')")
+    assert run.returncode == 0 and names(disk) == ["step_1", "step_3", "step_4"], run
+    assert (disk / copy).exists() and is_unchanged(disk, "step_1/model.pt", old)

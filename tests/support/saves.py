@@ -31,6 +31,18 @@ def make(folder, *names):
     return folder
 
 
+def orbax_save(folder, **items):
+    """Each item has the first key of its tree, and the size of its arrays."""
+    for item, (key, size) in items.items():
+        (folder / item / "d").mkdir(parents=True)
+        (folder / item / "_METADATA").write_text(json.dumps({"tree_metadata": {f"('{key}', 'kernel')": {}}}))
+        node = b"\x0c\xdb\x20\xde" + (size + 12).to_bytes(8, "little") + b"x" * size
+        (folder / item / "d" / os.urandom(16).hex()).write_bytes(node)
+    handlers = dict.fromkeys(items, "orbax.checkpoint.StandardCheckpointHandler")
+    (folder / "_CHECKPOINT_METADATA").write_text(json.dumps({"item_handlers": handlers}))
+    return folder
+
+
 def aged(path, step):
     """Dates it an hour back, later by its step."""
     for each in [path, *path.rglob("*")]:

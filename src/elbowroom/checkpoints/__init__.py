@@ -1,6 +1,8 @@
-"""Tells checkpoints from other files, by their paths, sizes and times."""
+"""Tells checkpoints from other files, says which are whole, and decides which may go. It only reads."""
 
-from elbowroom.checkpoints.model import Member, SeenFile, Series
+from elbowroom.checkpoints.model import Checkpoint, SeenFile, Series
 from elbowroom.checkpoints.series import may_be_checkpoint, newest_whole, recognise
 
-__all__ = ["Member", "SeenFile", "Series", "may_be_checkpoint", "newest_whole", "recognise"]
+Member = Checkpoint
+
+__all__ = ["Checkpoint", "Member", "SeenFile", "Series", "may_be_checkpoint", "newest_whole", "recognise"]

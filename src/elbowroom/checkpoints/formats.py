@@ -1,89 +1,88 @@
-"""Looks at the ends of one file to see whether it was cut short. A pickle is only ever searched, never loaded."""
+"""Reads the structure of one file, to see whether it was cut short. A pickle is only ever searched, never loaded."""
 
 import contextlib
 import json
-import os
 import re
-import stat
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import BinaryIO, NamedTuple
 
-from elbowroom.checkpoints import words
+from elbowroom.checkpoints import contents, streams, words
+from elbowroom.checkpoints.names import split_suffix
+from elbowroom.checkpoints.peeking import opened
 
 Progress = Callable[[int], None]  # given each count of bytes read
 
 ZEROS = "begins with zeros"
 CUT_SHORT = "is cut short"
+# These list their tensors before they hold any. The others can end properly after a part of what was meant.
+SELF_CONTAINED = ("torch", "old torch", "safetensors")
 
-_NO_WAIT = getattr(os, "O_NONBLOCK", 0)
 _HEAD_BYTES = 64
 _SHORTEST_BYTES = 10  # in which a format can be told
-_MOST_BYTES = 16 << 20  # of a header, a directory or a pickle
+_MOST_BYTES = 64 << 20  # of a header, a directory or a pickle
 _CHUNK_BYTES = 1 << 20
 _ZIP_END, _ZIP64_END, _ZIP_ENTRY = b"PK\5\6", b"PK\6\6", b"PK\1\2"
 _ZIP_TAIL_BYTES = 56 + 20 + 22  # zip64's end record and its locator, then the plain end record
 _ZIP_COMMENT_BYTES = 0xFFFF
-_PICKLE_START = re.compile(rb"\x80(?:[\4\5]\x95|[\2\3](?:[}\]]q\0|c[a-z_]{2}))")
+_PICKLE_START = re.compile(rb"\x80[\2-\5]")
+_MOST_PICKLES = 10_000  # in one file
+_MSGPACK_START = re.compile(rb"(?:[\x81-\x8f]|\xde..)[\xa1-\xbf]\w", re.DOTALL)  # a map with a text key
+_OCDBT_FILE, _ZARR_CHUNK = re.compile(r"(?:^|/)d/[0-9a-f]{32}$"), re.compile(r"/[0-9.]+$")  # within an orbax save
+_OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_ELEMENT_TYPES = {
+    1: "Byte Char Bool Untyped QInt8 QUInt8",
+    2: "Half BFloat16 Short",
+    4: "Float Int QInt32",
+    8: "Double Long ComplexFloat",
+    16: "ComplexDouble",
+}
+_ELEMENT_BYTES = {f"{name}Storage": size for size, names in _ELEMENT_TYPES.items() for name in names.split()}
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _LFS_POINTER = b"version https://git-lfs"
 _NEVER_RAW = (*words.TENSOR_SUFFIXES, ".pkl", ".npz", ".weights.h5", ".json")  # unlike .bin, these have a header
-_MEMO = rb"(?:q.|r....)"
 
 
 class Reading(NamedTuple):
     format: str | None  # None when its contents cannot say whether it is whole
     damage: str | None = None  # to follow its name: "is cut short"
+    is_proven: bool = True  # the damage is such that no loader can read it
     pickled: bytes = b""  # of a file from torch.save
+    tensors: frozenset[str] = frozenset()  # of a safetensors file
+
+
+def read_file(path: str) -> Reading:
+    """By its contents alone. One that cannot be read has no format."""
+    with contextlib.suppress(OSError), opened(path) as (file, size):
+        return read_structure(file, size)
+    return Reading(None)
 
 
 def is_intact(path: str) -> bool | None:
     """None for a format that cannot tell, and when the file cannot be read."""
-    try:
-        with opened(path) as (file, size):
-            reading = read_ends(file, size)
-    except OSError:
-        return None
+    reading = read_file(path)
     return None if reading.format is None else reading.damage is None
 
 
-def best_in_pickle(path: str) -> str | None:
-    """The name of the save that Lightning's first callback holds best, if it ranks them by a score."""
-    try:
-        with opened(path) as (file, size):
-            pickled = read_ends(file, size).pickled
-    except OSError:
-        return None
-    found = re.search(rb"best_model_path" + _MEMO + rb"X(....)", pickled, re.DOTALL)
-    if not found or re.search(rb"best_model_score" + _MEMO + b"N", pickled, re.DOTALL):
-        return None
-    return os.path.basename(os.fsdecode(pickled[found.end() : found.end() + int.from_bytes(found[1], "little")]))
-
-
-@contextlib.contextmanager
-def opened(path: str) -> Iterator[tuple[BinaryIO, int]]:
-    """A regular file and its size. Raises OSError."""
-    # Without O_NONBLOCK this would wait for a lease that a remedy holds on the file, or for a pipe's writer.
-    with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | _NO_WAIT)) as file:
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError(0, "not a regular file")
-        yield file, status.st_size
-
-
-def read_ends(file: BinaryIO, size: int, name: str = "") -> Reading:
-    """Knows zip (torch.save, Keras, npz), safetensors, HDF5 and pickle by their first bytes, and JSON by its name."""
+def read_structure(file: BinaryIO, size: int, name: str = "") -> Reading:
+    """Knows most formats by their first bytes, and JSON, msgpack and orbax's arrays by the name too."""
     head = _read(file, 0, _HEAD_BYTES)
     if head.startswith(b"PK\3\4"):
-        return _read_zip(file, size, head)
+        return _read_zip(file, size, head, name)
     if head[8:10] in (b'{"', b"{}", b"{") and int.from_bytes(head[:8], "little") <= _MOST_BYTES:
         return _read_safetensors(file, size, int.from_bytes(head[:8], "little"))
     if head.startswith(_HDF5):
-        return _read_hdf5(size, head)
+        return _read_hdf5(file, size, head)
     if _PICKLE_START.match(head):
-        return Reading("pickle", None if _read(file, size - 1, 1) == b"." else CUT_SHORT)
-    if name.endswith(".json") and head.startswith((b"{", b"[")):
+        return _read_old_torch(file, size) if _OLD_TORCH in head[:24] else _read_pickles(file, size)
+    if _MSGPACK_START.match(head) and name and split_suffix(name)[1] in ("", ".msgpack"):
+        return _read_records("msgpack", streams.skip_msgpack, file, size)
+    if name.endswith(".ocdbt") or _OCDBT_FILE.search(name):
+        return _read_ocdbt(file, size)._replace(is_proven=False)  # a loader reads only some of the nodes
+    if streams.ZSTD_START.startswith(head[:4]) and _ZARR_CHUNK.search(name) and _read(file, size - 8, 8) != bytes(8):
+        return _read_records("zarr", streams.skip_ocdbt, file, size)._replace(is_proven=False)
+    if name.endswith((".json", "_METADATA")) and head.startswith((b"{", b"[")):
         return _read_json(file, size, head)
     if name.endswith(_NEVER_RAW) and size:
         if (size < _SHORTEST_BYTES and not name.endswith((".json", ".msgpack", ".pkl"))) or head == b"\x80":
@@ -91,7 +90,7 @@ def read_ends(file: BinaryIO, size: int, name: str = "") -> Reading:
         if not any(head):  # what a power cut leaves where the length reached the disk and the data did not
             return Reading("unknown", ZEROS)
         if head.startswith(_LFS_POINTER):
-            return Reading("unknown", "is only a Git LFS pointer")
+            return Reading("unknown", "is only a Git LFS pointer", is_proven=False)
     return Reading(None)
 
 
@@ -100,8 +99,8 @@ def has_holes(file: BinaryIO, size: int) -> bool:
     from elbowroom.libc import SEEK_HOLE
 
     try:
-        return size > 0 and os.lseek(file.fileno(), 0, SEEK_HOLE) < size
-    except OSError:
+        return size > 0 and file.seek(0, SEEK_HOLE) < size
+    except (OSError, ValueError):
         return False
 
 
@@ -114,8 +113,8 @@ def crc_damage(file: BinaryIO, progress: Progress) -> str | None:
         with zipfile.ZipFile(file) as archive:
             # torch.serialization.set_crc32_options(False) writes zeros in their place.
             for entry in (entry for entry in archive.infolist() if entry.CRC):
-                with archive.open(entry) as contents:
-                    while chunk := contents.read(_CHUNK_BYTES):
+                with archive.open(entry) as member:
+                    while chunk := member.read(_CHUNK_BYTES):
                         progress(len(chunk))
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, struct.error):
         return "fails its CRC check"
@@ -129,60 +128,138 @@ def _read(file: BinaryIO, offset: int, count: int) -> bytes:
     return file.read(count)
 
 
-def _read_zip(file: BinaryIO, size: int, head: bytes) -> Reading:
+def _read_zip(file: BinaryIO, size: int, head: bytes, name: str) -> Reading:
     """By hand, since zipfile takes longer over the thousands of tensors in one file than all the rest."""
     for reach in (_ZIP_TAIL_BYTES, _ZIP_TAIL_BYTES + _ZIP_COMMENT_BYTES):
         tail = _read(file, size - reach, reach)
-        at = tail.rfind(_ZIP_END, 0, len(tail) - 18)
-        if at >= 0 and at + 22 + int.from_bytes(tail[at + 20 : at + 22], "little") == len(tail):
+        at = tail.rfind(_ZIP_END, 0, max(0, len(tail) - 18))
+        if at >= 76:
             break
-    else:
-        return Reading("zip", CUT_SHORT)
-    length, offset = struct.unpack_from("<II", tail, at + 12)
+    if at < 0:
+        before = _read(file, size - 2 * reach, min(reach, size - len(tail)))  # torch looks a few kB further back
+        return Reading("zip", CUT_SHORT, is_proven=_ZIP_END not in before)
+    ends_with_it = at + 22 == len(tail)
+    count, length, offset = struct.unpack_from("<HII", tail, at + 10)
     if at >= 76 and tail.startswith(_ZIP64_END, at - 76):
         at -= 76
         length, offset = struct.unpack_from("<QQ", tail, at + 40)
     start = size - len(tail) + at - length
     directory = _read(file, start, min(length, _MOST_BYTES))
-    if start < 0 or len(directory) < 46 or not directory.startswith(_ZIP_ENTRY):
-        return Reading("zip", "has a damaged zip directory")
-    if start != offset:  # one archive after another, as in a .distcp shard
-        return Reading("zips")
+    damaged = Reading("zip", "has a damaged zip directory", is_proven=False)
+    if start < 0 or len(directory) < 46 or not directory.startswith(_ZIP_ENTRY) or directory.count(_ZIP_ENTRY) < count:
+        return damaged
+    if name.endswith(".distcp"):  # one archive after another
+        return Reading("zips", None if ends_with_it else CUT_SHORT, is_proven=False)
+    if start != offset:  # the same, or the cut came just after an archive that the file holds as data
+        return Reading(None) if ends_with_it else Reading("zip", "seems to be cut short", is_proven=False)
     method, stored_bytes, name_bytes = struct.unpack_from("<H8xI4xH", directory, 10)
-    if method or not directory[46 : 46 + name_bytes].endswith(b"/data.pkl") or length > _MOST_BYTES:
+    folder, _, first = directory[46 : 46 + name_bytes].rpartition(b"/")
+    if method or not folder or first != b"data.pkl":
         return Reading("zip")
+    if directory.count(folder + b"/") < count:
+        return damaged
     pickled = _read(file, 30 + sum(struct.unpack_from("<HH", head, 26)), min(stored_bytes, _MOST_BYTES))
-    lacks_tensors = _refers_to_storage(pickled, directory.count(directory[46 : 46 + name_bytes - len(".pkl")] + b"/"))
-    return Reading("zip", "lacks some of its tensors" if lacks_tensors else None, pickled)
+    lacks_tensors = _lacks_tensors(pickled, directory, folder + b"/data/")
+    return Reading("torch", "lacks some of its tensors" if lacks_tensors else None, pickled=pickled)
 
 
-def _refers_to_storage(pickled: bytes, number: int) -> bool:
-    """torch.save numbers its storages from 0, and ends the archive properly even when an exception interrupts it."""
-    key = b"%d" % number
-    if (spelled := b"X" + len(key).to_bytes(4, "little") + key) not in pickled:
-        return False
-    device, length = rb"(?:h.|j....|X.\0\0\0[a-z:0-9]+" + _MEMO + b")", rb"(?:K.|M..|J....|\x8a.{6,9})"
-    return bool(re.search(re.escape(spelled) + _MEMO + device + length + b"t" + _MEMO + b"Q", pickled, re.DOTALL))
+def _lacks_tensors(pickled: bytes, directory: bytes, prefix: bytes) -> bool:
+    """torch.save ends the archive properly even when an exception interrupts it. It numbers its storages from 0."""
+    next_key = b"%d" % directory.count(prefix)
+    if bytes([len(next_key)]) + next_key not in pickled and struct.pack("<I", len(next_key)) + next_key not in pickled:
+        return False  # which is much quicker to find out than the keys are
+    keys = {storage.key for storage in contents.storages_in(pickled)}
+    return len(keys) > int(next_key)
+
+
+def _read_old_torch(file: BinaryIO, size: int) -> Reading:
+    """Five pickles, of which the fourth is the object. Its storages follow in order of key, each after its length."""
+    ends = []
+    file.seek(0)
+    try:
+        for _ in range(5):
+            streams.skip_pickle(file)
+            ends.append(file.tell())
+    except EOFError:
+        return Reading("old torch", CUT_SHORT)
+    except ValueError:
+        return Reading(None)
+    pickled = _read(file, ends[2], min(ends[3] - ends[2], _MOST_BYTES))
+    keys = list(streams.pickled_values(_read(file, ends[3], min(ends[4] - ends[3], _MOST_BYTES))))
+    storages = {storage.key: storage for storage in contents.storages_in(pickled) if storage.kind in _ELEMENT_BYTES}
+    if storages.keys() != set(keys):
+        return Reading(None, pickled=pickled)
+    ordered = [storages[str(key)] for key in keys]
+    sizes = [8 + storage.length * _ELEMENT_BYTES[storage.kind] for storage in ordered]
+    end = ends[4] + sum(sizes)
+    if size < end:
+        return Reading("old torch", CUT_SHORT, pickled=pickled)
+    if ordered and int.from_bytes(_read(file, end - sizes[-1], 8), "little") != ordered[-1].length:
+        return Reading("old torch", "has a damaged tensor", is_proven=False, pickled=pickled)
+    return Reading("old torch" if size == end else None, pickled=pickled)
+
+
+def _read_pickles(file: BinaryIO, size: int) -> Reading:
+    """One or several. joblib and others put raw data between the opcodes, but end on a STOP too."""
+    has_stop = _read(file, size - 1, 1) == b"."
+    end = 0
+    for _ in range(_MOST_PICKLES):
+        if not _PICKLE_START.match(_read(file, end, 2)):
+            break
+        file.seek(end)
+        try:
+            streams.skip_pickle(file)
+        except EOFError:
+            return Reading("pickle", CUT_SHORT, is_proven=not (has_stop or end))
+        except ValueError:
+            return Reading(None) if has_stop else Reading("pickle", "seems to be cut short", is_proven=False)
+        end = file.tell()
+    return Reading("pickle" if end == size else None)
+
+
+def _read_records(format: str, skip: Callable[[BinaryIO], None], file: BinaryIO, size: int) -> Reading:
+    if not size:
+        return Reading(format, "is empty")
+    file.seek(0)
+    try:
+        skip(file)
+    except EOFError:
+        return Reading(format, CUT_SHORT)
+    except ValueError:
+        return Reading(None)
+    return Reading(None) if file.tell() < size else Reading(format, CUT_SHORT if file.tell() > size else None)
+
+
+def _read_ocdbt(file: BinaryIO, size: int) -> Reading:
+    """Arrays are followed by the node that lists them, except in a file that was ended for being large."""
+    tail = _read(file, size - _ZIP_COMMENT_BYTES, _ZIP_COMMENT_BYTES)
+    at = tail.rfind(streams.OCDBT_STARTS[1])
+    if at >= 0 and at + int.from_bytes(tail[at + 4 : at + 12], "little") == len(tail):
+        return Reading("ocdbt", None if any(tail[-4:]) else "lacks its checksum")
+    reading = _read_records("ocdbt", streams.skip_ocdbt, file, size)
+    holds_arrays = _read(file, 0, 4) == streams.ZSTD_START
+    return Reading(None) if holds_arrays and not reading.damage and size < _MOST_BYTES else reading
 
 
 def _read_safetensors(file: BinaryIO, size: int, header_bytes: int) -> Reading:
     if size < 8 + header_bytes:
         return Reading("safetensors", CUT_SHORT)
-    if (data_bytes := _promised_bytes(_read(file, 8, header_bytes))) is None:
+    try:
+        tensors, data_bytes = _parse_safetensors(_read(file, 8, header_bytes))
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return Reading("safetensors", "has a damaged header")
-    return Reading("safetensors", CUT_SHORT if size < 8 + header_bytes + data_bytes else None)
+    end = 8 + header_bytes + data_bytes
+    damage = None if size == end else CUT_SHORT if size < end else "goes on past its last tensor"
+    return Reading("safetensors", damage, is_proven=size < end, tensors=tensors)
 
 
 @lru_cache(maxsize=8)  # every save of a model has the same header
-def _promised_bytes(header: bytes) -> int | None:
-    try:
-        tensors = (tensor for name, tensor in json.loads(header).items() if name != "__metadata__")
-        return max((int(tensor["data_offsets"][1]) for tensor in tensors), default=0)
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return None
+def _parse_safetensors(header: bytes) -> tuple[frozenset[str], int]:
+    ends = {name: int(each["data_offsets"][1]) for name, each in json.loads(header).items() if name != "__metadata__"}
+    return frozenset(ends), max(ends.values(), default=0)
 
 
-def _read_hdf5(size: int, head: bytes) -> Reading:
+def _read_hdf5(file: BinaryIO, size: int, head: bytes) -> Reading:
     """The superblock says where the file ends. Only closing or flushing it brings that up to date."""
     if len(head) < _HEAD_BYTES:
         return Reading("hdf5", CUT_SHORT)
@@ -191,7 +268,12 @@ def _read_hdf5(size: int, head: bytes) -> Reading:
     if width != 8:
         return Reading(None)
     end = int.from_bytes(head[at + 16 : at + 24], "little")
-    return Reading("hdf5", CUT_SHORT if size < end else "was never closed" if size > end else None)
+    if size < end:
+        return Reading("hdf5", CUT_SHORT)
+    if size > end or (version == 3 and head[11] & 1):
+        return Reading("hdf5", "was never closed", is_proven=False)
+    # It has gaps by nature, so no hole shows that its end was never written.
+    return Reading("hdf5" if any(_read(file, size - 512, 512)) else None)
 
 
 def _read_json(file: BinaryIO, size: int, head: bytes) -> Reading:

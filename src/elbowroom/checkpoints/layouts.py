@@ -10,6 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 
+_WEIGHTS = "*.safetensors|*model*.bin|*model*.pt|*model*.pth|*model*.distcp|*weights*"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
@@ -24,23 +26,25 @@ class Layout:
     marks_its_end: bool = True  # False if more may follow those, which only the other saves can show
     tracker: str = ""  # a file beside the saves, which gets a save's number once that save is finished
     tracked: str = ""  # the name of the save with that number
-    # Where the best is named: a file in the newest save or beside it, or PICKLE for the newest save's own pickle.
+    # Where the best is named: a file in the newest save or beside it. Lightning has it in its pickle.
     best: str = ""
     # Which files are optimizer state, and nothing else.
     optimizer: str = ""
+    model: str = _WEIGHTS  # the files that have to stay beside those
     had_optimizer: str = ""  # saved only along with those, so it tells a thinned save from one that never had any
     picker: str = ""  # who resumes from the highest number, whole or not
 
 
-PICKLE = "<pickle>"
-
-_WEIGHTS = "*.safetensors|*model*.bin|*model*.pt|*model*.pth|*model*.distcp|*weights*"
 _ZERO_OPTIMIZER = "*zero_pp_rank_*_optim_states.pt"
 _FSDP_OPTIMIZER = "optimizer.bin|optimizer_[0-9]*"
 _ITERATION = "latest_checkpointed_iteration.txt"
 
 # ZeRO stage 3 writes these, with no weights in them: its optimizer files hold the only copy, so they have to stay.
 WEIGHTS_ARE_IN_OPTIMIZER = "*zero_pp_rank_*_model_states.pt"
+
+# An orbax item that is called `optimizer` may hold the model too, as Flax's optimizer objects do.
+TREE_WITH_WEIGHTS = re.compile(rb"""["]\('(?:model|target|params|weights)',""")
+ORBAX_STORE = "*.ocdbt|d/*|*/d/*|*/[0-9]|*/[0-9].[0-9]*|_METADATA|*/_METADATA"
 
 # Files that list what else belongs in their folder, under any layout.
 INDEXES = (
@@ -72,14 +76,13 @@ LAYOUTS = (
         had_optimizer="random_states_*.pkl",
         picker="accelerate",
     ),
-    Layout(name="Lightning", is_folder=False, pickles=b"pytorch-lightning_version", best=PICKLE),
+    Layout(name="Lightning", is_folder=False, pickles=b"pytorch-lightning_version"),
     Layout(
         name="Lightning",  # sharded, by FSDP or tensor parallelism
         is_folder=True,
         called="*.ckpt",
         holds="meta.pt",
         needs=((".metadata", ".metadata"),),
-        best="meta.pt",
     ),
     Layout(
         name="verl",
@@ -90,6 +93,7 @@ LAYOUTS = (
         tracker=_ITERATION,
         tracked="global_step_{}",
         optimizer="*optim_world_size_*_rank_*.pt",
+        model=f"{_WEIGHTS}|*.distcp",
         had_optimizer="*extra_state_world_size_*_rank_*.pt",
     ),
     Layout(
@@ -133,7 +137,9 @@ LAYOUTS = (
         holds="_CHECKPOINT_METADATA|_METADATA|*/_METADATA|*manifest.ocdbt|commit_success.txt",
         best="metrics/metrics",
         optimizer="opt_state/*|optimizer/*|optimizer_state/*",
+        model="params/*|parameters/*|model/*|model_params/*|weights/*",
     ),
+    Layout(name="Ray", is_folder=True, called="checkpoint_" + "[0-9]" * 6, marks_its_end=False),
     Layout(name="Keras", is_folder=False, called="*.keras|*.weights.h5"),
     Layout(name="fairseq", is_folder=False, pickles=b"optimizer_history", best="../checkpoint_best.pt"),
     Layout(

@@ -4,6 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
+class Contents(NamedTuple):
+    holds_state: bool = False  # a model's or an optimizer's
+    holds_data: bool = False  # it is a torch file in which nothing is named as in a model
+    counters: frozenset[int] = frozenset()  # the epochs and steps that it records
+
+
 class SeenFile(NamedTuple):
     path: str
     size: int
@@ -11,18 +17,17 @@ class SeenFile(NamedTuple):
     is_finished: bool = True  # closed, and no write to it has failed
     is_doubtful: bool = False  # closed, but perhaps because its writer died; only a sibling's size can vouch for it
     writer: int = 0  # a process id, where known
-    holds_state: bool = False  # its contents were seen to be a model's or an optimizer's
-    holds_data: bool = False  # they were seen to be neither
+    contents: Contents = Contents()  # where they were looked at
 
 
 @dataclass(frozen=True)
-class Member:
+class Checkpoint:
     """One save: a file, a folder, or the per-rank files or folders of one step."""
 
     roots: tuple[str, ...]  # those files or folders
     files: tuple[SeenFile, ...]  # only those given to `recognise`; a folder may hold others
     step: tuple[int, ...]  # the numbers in its name; empty for `last.ckpt`
-    is_whole: bool  # finished, not cut short, and it has what its siblings have
+    is_whole: bool  # finished, and it has what its siblings have; only an inspection can prove it
 
     @property
     def path(self) -> str:
@@ -36,14 +41,19 @@ class Member:
     def written_at(self) -> float:
         return max(file.written_at for file in self.files)
 
+    @property
+    def is_the_jobs(self) -> bool:
+        """Whether a process of the running job wrote it."""
+        return any(file.writer for file in self.files)
+
 
 @dataclass(frozen=True)
 class Series:
     """Saves under numbered names, or under one name (`last.ckpt`), which makes one member and is never certain."""
 
     pattern: str  # `/data/models/model.*.pth`
-    members: tuple[Member, ...]  # oldest first
-    is_certain: bool  # successive states of one model. **Nothing may be deleted from a series without this**
+    members: tuple[Checkpoint, ...]  # oldest first
+    is_certain: bool  # successive states of one training. **Nothing may be deleted from a series without this**
     is_ranked: bool = False  # the names hold a metric, so an old member may be the best one
     is_named: bool = False  # by `--checkpoints`, which makes it certain
     is_ranked_by_job: bool = False  # which has deleted a save while it kept an older one

@@ -12,6 +12,7 @@ _TOKEN = re.compile(r"[0-9]+\.[0-9]+(?:e[-+]?[0-9]+)?|[0-9]+e-[0-9]+|[0-9]+|[A-Z
 _SUFFIX = re.compile(r"(?:\.pth?(?=\.tar$))?\.[A-Za-z][A-Za-z0-9]*$|\.data(?=-\d+-of-\d+$).*")
 _EPOCH_AND_UPDATES = re.compile(r"checkpoint_[0-9]+_[0-9]+")  # fairseq
 _REGISTERED_OBJECT = re.compile(r"custom_checkpoint_[0-9]+")  # accelerate, within one save
+_CHOSEN = re.compile(r"(?<![a-z])(?:best|last|latest|final)|(?<=[a-z])(?:Best|Last|Final)|^BEST|BEST$", re.ASCII)
 _SUFFIXES = words.TENSOR_SUFFIXES | words.GENERAL_SUFFIXES
 _SCORES = ("metric", "decimal", "score")
 _HARMLESS = words.TIME | words.RANK | words.METRIC | words.FILLER | words.ARCHITECTURE | words.CHOSEN
@@ -44,6 +45,11 @@ class Name(NamedTuple):
         if self.words & words.STATE or self.suffix in words.CHECKPOINT_SUFFIXES:
             return True
         return self.suffix in words.TENSOR_SUFFIXES and self.words <= _HARMLESS
+
+
+def is_chosen(name: str) -> bool:
+    """Whether it says best, last or final, also as a part of a word."""
+    return bool(_CHOSEN.search(name) or _CHOSEN.search(name.lower()))
 
 
 def split_suffix(name: str) -> tuple[str, str]:

@@ -11,14 +11,13 @@ from itertools import pairwise
 from elbowroom.checkpoints import words
 from elbowroom.checkpoints.globs import Globs
 from elbowroom.checkpoints.layouts import NUMBERED_PIECES, layout_of, matches
-from elbowroom.checkpoints.model import Member, SeenFile, Series
+from elbowroom.checkpoints.model import Checkpoint, SeenFile, Series
 from elbowroom.checkpoints.names import Name, may_hold_state, read_name, split_suffix
-from elbowroom.checkpoints.signs import SHORTEST_STRIDE, are_checkpoints, has_layout
+from elbowroom.checkpoints.signs import SHORTEST_STRIDE, are_checkpoints, are_successive, has_layout
 from elbowroom.checkpoints.wholeness import Draft, judge
 
 _NOT_THE_JOBS = frozenset({".cache", "site-packages", "dist-packages", "__pycache__", ".git"})
 _CACHED_TENSOR = re.compile(r"(?<![a-z])(?<!consumed_)(?:embed|embedding|feat|feature|batch|sample)s?(?![a-z])")
-_SIMILAR_SIZE = 1.25
 
 _Placed = tuple[str, SeenFile]  # the path of the file or folder that is the save, and a file of it
 
@@ -60,7 +59,7 @@ def recognise(
         if not _are_items(ordered):
             members = _members(ordered, settled_before)
             name = ordered[0].roots[members[0].path]
-            is_certain = _is_certain(parent, ordered) and are_checkpoints(parent, ordered, homes)
+            is_certain = _is_certain(parent, ordered, homes)
             found.append(Series(parent + os.sep + name.pattern, members, is_certain, bool(name.metrics)))
     return sorted(found, key=lambda series: series.pattern)
 
@@ -88,7 +87,7 @@ def _named_series(placed: list[_Placed], named: Globs, settled_before: float) ->
         yield Series(parent + os.sep + pattern, members, is_certain=True, is_ranked=len(scores) > 1, is_named=True)
 
 
-def newest_whole(all_series: Iterable[Series]) -> Member | None:
+def newest_whole(all_series: Iterable[Series]) -> Checkpoint | None:
     """The save to resume from. One numbered file under an unknown name is too little to go by."""
     members = [
         member
@@ -100,7 +99,7 @@ def newest_whole(all_series: Iterable[Series]) -> Member | None:
     return max(members, key=lambda member: (member.written_at, member.step), default=None)
 
 
-def _names_state(member: Member) -> bool:
+def _names_state(member: Checkpoint) -> bool:
     return member.path != member.files[0].path or read_name(os.path.basename(member.path)).says_state
 
 
@@ -242,36 +241,17 @@ def _are_items(drafts: list[Draft]) -> bool:
     return not strides or min(strides) < SHORTEST_STRIDE or len(strides) > 2
 
 
-def _members(drafts: list[Draft], settled_before: float) -> tuple[Member, ...]:
+def _members(drafts: list[Draft], settled_before: float) -> tuple[Checkpoint, ...]:
     return tuple(
-        Member(tuple(sorted(draft.roots)), tuple(sorted(draft.files)), draft.step, is_whole)
+        Checkpoint(tuple(sorted(draft.roots)), tuple(sorted(draft.files)), draft.step, is_whole)
         for draft, is_whole in zip(drafts, judge(drafts, settled_before), strict=True)
     )
 
 
-def _is_certain(parent: str, drafts: list[Draft]) -> bool:
-    """That they are successive states of one thing. Whether that thing is a model is for `signs` to say."""
-    names = [name for draft in drafts for name in draft.roots.values()]
-    if not all(name.step and name.counts_saves and not name.words & words.CHOSEN for name in names):
+def _is_certain(parent: str, drafts: list[Draft], homes: Collection[str]) -> bool:
+    if drafts[0].is_folder and any(map(_is_more_than_a_save, drafts)):
         return False
-    if any(old.step == new.step or _began_at(old) > _began_at(new) for old, new in pairwise(drafts)):
-        return False  # the numbers do not follow time
-    if drafts[0].is_folder:
-        if any(_is_more_than_a_save(draft) for draft in drafts):
-            return False
-    elif not all(name.says_state and name.words for name in names):
-        # `resampler_epoch3.pt` is whatever it holds.
-        holds_state = any(file.holds_state for draft in drafts for file in draft.files)
-        return holds_state and all(name.counts_time for name in names)
-    if all(name.counts_time for name in names):
-        return True
-    if len(names[0].step) > 1 and any(new.step[-1] - old.step[-1] < 2 for old, new in pairwise(drafts)):
-        return False  # not an epoch and its updates, but perhaps a step and a rank
-    around = read_name(os.path.basename(parent))
-    may_be_pieces = not drafts[0].is_folder and (
-        around.counts_time or bool(around.step and "checkpoint" in around.words)
-    )
-    return not may_be_pieces and _are_alike(drafts, names)
+    return are_successive(parent, drafts) and are_checkpoints(parent, drafts, homes)
 
 
 def _is_more_than_a_save(draft: Draft) -> bool:
@@ -280,10 +260,6 @@ def _is_more_than_a_save(draft: Draft) -> bool:
     others = _numbered_otherwise(draft.inner_paths, draft.step)
     inner_saves = {name.step for name, is_folder in others if is_folder or name.counts_time}
     return len(inner_saves) > 1 or (bool(others) and not has_layout(draft)) or _holds_results(draft)
-
-
-def _began_at(draft: Draft) -> float:
-    return min(file.written_at for file in draft.files)
 
 
 def _holds_results(draft: Draft) -> bool:
@@ -295,18 +271,3 @@ def _holds_results(draft: Draft) -> bool:
         for base in draft.file_names
         if not (base == "data.pt" and has_layout(draft))  # where verl's loader had got to
     )
-
-
-def _are_alike(drafts: list[Draft], names: list[Name]) -> bool:
-    """`model_2.pt` may also be the third rank's, the third of an ensemble, or one of several different models."""
-    writers = [{file.writer for file in draft.files} - {0} for draft in drafts]
-    is_named = all(name.words & words.CHECKPOINT for name in names)
-    has_own_writers = len(drafts) > 1 and all(writers) and sum(map(len, writers)) == len(set().union(*writers))
-    steps = [draft.step[0] for draft in drafts]
-    if has_own_writers and not drafts[0].is_folder and (not is_named or steps == list(range(len(steps)))):
-        return False
-    sizes = [draft.size_bytes for draft in drafts[:-1] if all(file.is_finished for file in draft.files)]
-    if is_named:
-        return True
-    sizes += [drafts[-1].size_bytes] if sizes and drafts[-1].size_bytes > sizes[-1] else []
-    return all(max(pair) <= min(pair) * _SIMILAR_SIZE for pair in pairwise(sizes))

@@ -1,58 +1,123 @@
-"""Whether a series' paths show that it holds checkpoints.
+"""The evidence that a series holds checkpoints, without which nothing is deleted from it.
 
-That takes two things: that the files are a model's state, and that the numbers count its saves. `model_epoch3.pt` says
-both. `step_100.pt` and `model_3.pt` each say one, and are as likely predictions or an ensemble unless their folder is
-a place for checkpoints.
+It takes two things: that the numbers count the saves of one training, and that the files are a model's state.
+`model_epoch3.pt` says both. `model_3.pt` may as well be a shard or one of an ensemble, and `step_100.pt` predictions.
 """
 
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 
 from elbowroom.checkpoints import words
 from elbowroom.checkpoints.layouts import layout_of
-from elbowroom.checkpoints.model import Member, Series
+from elbowroom.checkpoints.model import Checkpoint, Series
 from elbowroom.checkpoints.names import Name, may_hold_state, read_name
 from elbowroom.checkpoints.wholeness import Draft
 
 SHORTEST_STRIDE = 5  # of a step counter, as opposed to an index
+_SIMILAR_SIZE = 1.25
+_GENERATION = re.compile(r"[a-z]+\.[1-9][0-9]*\.[a-z0-9]+")  # `model.7.pth`, numbered as rotated files are
+
+
+def are_successive(folder: str, drafts: list[Draft]) -> bool:
+    names = _names(drafts)
+    if not all(name.step and name.counts_saves and not name.words & words.CHOSEN for name in names):
+        return False
+    if any(old.step == new.step or _began_at(old) > _began_at(new) for old, new in pairwise(drafts)):
+        return False  # the numbers do not follow time
+    if all(name.counts_time or name.metrics for name in names) or _record_their_numbers(drafts):
+        return True
+    says_checkpoint = all(name.words & words.CHECKPOINT for name in names)
+    if drafts[0].is_folder:
+        if (says_checkpoint or not names[0].words) and any(map(has_layout, drafts)):
+            return True  # a framework has numbered them
+    elif _may_be_pieces(folder, drafts):
+        return False
+    if _advance_evenly(drafts):
+        return says_checkpoint or _are_of_one_size(drafts)
+    if drafts[0].step[0] == 0:
+        return False  # as ranks and shards are counted
+    is_generation = all(_GENERATION.fullmatch(os.path.basename(root)) for draft in drafts for root in draft.roots)
+    has_optimizer = any(name.words & words.OPTIMIZER for name in names) and len(drafts[0].roots) > 1
+    return says_checkpoint or ((is_generation or has_optimizer) and _are_of_one_size(drafts))
 
 
 def are_checkpoints(folder: str, drafts: list[Draft], homes: Collection[str]) -> bool:
     """`homes` are folders whose names say nothing of what is in them: where the job runs, and mount points."""
-    names = [name for draft in drafts for name in draft.roots.values()]
+    names = _names(drafts)
+    if not drafts[0].is_folder and not all(name.says_state and name.words for name in names):
+        # `resampler_epoch3.pt` is whatever it holds.
+        holds_state = any(file.contents.holds_state for draft in drafts for file in draft.files)
+        if not (holds_state and all(name.counts_time for name in names)):
+            return False
     says_checkpoint = all(name.words & words.CHECKPOINT for name in names)
     place = _place(folder, homes)
-    if says_checkpoint and drafts[0].is_folder:  # `predictions/checkpoint-500/` is only named after one
-        return not (place and _is_for_results(place)) or _hold_state(drafts)
-    is_state = says_checkpoint or all(map(_says_model, names)) or _hold_state(drafts)
-    counts_saves = says_checkpoint or all(name.counts_time for name in names) or _advance_evenly(drafts)
-    if place and _is_for_results(place):
-        return False
-    if not is_state and any(file.holds_data for draft in drafts for file in draft.files):
-        return False
+    if place and _is_for_results(place):  # `predictions/checkpoint-500/` is only named after one
+        return says_checkpoint and drafts[0].is_folder and _hold_state(drafts)
+    if says_checkpoint and drafts[0].is_folder:
+        return True
     if not (all(name.counts_time for name in names) or _advance_evenly(drafts)) and _is_among_several(folder, homes):
         return False
-    if (is_state and counts_saves) or not place:
+    if says_checkpoint or all(map(_says_model, names)) or _hold_state(drafts):
         return True
+    if any(file.contents.holds_data for draft in drafts for file in draft.files):
+        return False
     # `outputs/step_100.pt` may be just that.
-    places = words.PLACES if is_state else words.PLACES - words.DATA
-    return bool(place.words & (words.STATE | words.SAVES)) or place.words <= places | words.RUNS
+    neutral = (words.PLACES - words.DATA) | words.RUNS
+    return not place or bool(place.words & (words.STATE | words.SAVES)) or place.words <= neutral
 
 
-def in_doubt(all_series: Iterable[Series]) -> Iterator[Member]:
-    """The oldest save of each series whose contents could tip the balance, either way."""
+def in_doubt(all_series: Iterable[Series]) -> Iterator[Checkpoint]:
+    """The oldest saves of each series whose contents could tip the balance, either way."""
     for series in all_series:
         if series.is_numbered and not series.is_named:
             oldest = series.members[0]
             is_bare = oldest.path == oldest.files[0].path and not _says_model(read_name(os.path.basename(oldest.path)))
             if is_bare or not series.is_certain:
-                yield oldest
+                yield from series.members[:2]
 
 
 def has_layout(draft: Draft) -> bool:
     root = next(iter(draft.roots))
     return layout_of(os.path.basename(root), draft.inner_paths if draft.is_folder else None) is not None
+
+
+def _names(drafts: list[Draft]) -> list[Name]:
+    return [name for draft in drafts for name in draft.roots.values()]
+
+
+def _began_at(draft: Draft) -> float:
+    return min(file.written_at for file in draft.files)
+
+
+def _record_their_numbers(drafts: list[Draft]) -> bool:
+    """Whether two hold an epoch or step that is their own number, or next to it. Shards hold one and the same."""
+    counters = [{number for file in draft.files for number in file.contents.counters} for draft in drafts]
+    return any(
+        old.step[0] + offset in old_counters - new_counters and new.step[0] + offset in new_counters - old_counters
+        for (old, old_counters), (new, new_counters) in pairwise(zip(drafts, counters, strict=True))
+        for offset in (-1, 0, 1)
+    )
+
+
+def _may_be_pieces(folder: str, drafts: list[Draft]) -> bool:
+    """Files that lie in the folder of one step, or that each came from a process of its own, as from ranks."""
+    around = read_name(os.path.basename(folder))
+    if around.counts_time or (around.step and "checkpoint" in around.words):
+        return True
+    count_by_one = any(new.step[-1] - old.step[-1] < 2 for old, new in pairwise(drafts))
+    writers = [{file.writer for file in draft.files} - {0} for draft in drafts]
+    has_own_writers = all(writers) and sum(map(len, writers)) == len(set().union(*writers))
+    # Two numbers are an epoch and its updates, unless the second counts by one.
+    return count_by_one and (has_own_writers or len(drafts[0].step) > 1)
+
+
+def _are_of_one_size(drafts: list[Draft]) -> bool:
+    """`model_128.pt` and `model_256.pt` may be models of different widths."""
+    sizes = [draft.size_bytes for draft in drafts[:-1] if all(file.is_finished for file in draft.files)]
+    sizes += [drafts[-1].size_bytes] if sizes and drafts[-1].size_bytes > sizes[-1] else []
+    return all(max(pair) <= min(pair) * _SIMILAR_SIZE for pair in pairwise(sizes))
 
 
 def _says_model(name: Name) -> bool:
@@ -62,7 +127,7 @@ def _says_model(name: Name) -> bool:
 def _hold_state(drafts: list[Draft]) -> bool:
     """By what is in any one of them, since the newest may be only begun."""
     return any(
-        any(file.holds_state for file in draft.files)
+        any(file.contents.holds_state for file in draft.files)
         or any(may_hold_state(base) and _says_model(read_name(base)) for base in draft.file_names)
         or has_layout(draft)
         for draft in drafts
@@ -73,7 +138,8 @@ def _advance_evenly(drafts: list[Draft]) -> bool:
     strides = [new.step[-1] - old.step[-1] for old, new in pairwise(drafts)]
     if not strides or (stride := min(strides)) < SHORTEST_STRIDE:
         return False
-    return all(draft.step[-1] % stride == 0 for draft in drafts[:-1])  # the last save of a run comes when it ends
+    regular = [draft.step[-1] for draft in drafts[:-1]]  # the last save of a run comes when it ends
+    return any(regular) and all(number % stride == 0 for number in regular)
 
 
 def _place(folder: str, homes: Collection[str]) -> Name | None:

@@ -10,7 +10,7 @@ from elbowroom.checkpoints.names import Name
 _SHARD = re.compile(r"\d+-of-(\d+)")
 _HASH = re.compile(r"[0-9a-f]{16,}|(?<=tfevents)\..*")
 _END_MARKS = frozenset({"trainer_state.json", ".metadata", "commit_success.txt"})
-_SAME_SIZE = 0.98
+SAME_SIZE = 0.98
 _SAME_SIZE_IF_DOUBTFUL = 0.9999  # names and counters inside a checkpoint move its size by a few bytes
 
 
@@ -82,13 +82,13 @@ def _lacks_its_end(draft: Draft) -> bool:
 
 def _is_full_size(draft: Draft, earlier: Draft | None, later: Draft | None) -> bool:
     """A save that is smaller than the one before counts only once the next one shows that saves did shrink."""
-    share = _SAME_SIZE_IF_DOUBTFUL if any(file.is_doubtful for file in draft.files) else _SAME_SIZE
+    share = _SAME_SIZE_IF_DOUBTFUL if any(file.is_doubtful for file in draft.files) else SAME_SIZE
     if earlier and draft.size_bytes >= earlier.size_bytes * share:
         return True
     if later and all(file.is_finished for file in later.files):
-        is_first_and_sound = not earlier and share == _SAME_SIZE  # an optimizer's state comes with the second save
+        is_first_and_sound = not earlier and share == SAME_SIZE  # an optimizer's state comes with the second save
         return draft.size_bytes >= later.size_bytes * (0.25 if is_first_and_sound else share)
-    return not earlier and (share == _SAME_SIZE or (later is not None and draft.size_bytes >= later.size_bytes))
+    return not earlier and (share == SAME_SIZE or (later is not None and draft.size_bytes >= later.size_bytes))
 
 
 def _stands_alone(draft: Draft, settled_before: float) -> bool:

@@ -17,7 +17,8 @@ METRIC = _words("loss acc accuracy val valid f auc auroc map iou miou dice bleu 
 
 CHECKPOINT = _words("checkpoint checkpoints ckpt ckpts chkpt chk")
 # Files that are saved side by side, and are of use only together.
-COMPANION = _words("model optimizer optimiser optim opt scheduler")
+OPTIMIZER = _words("optimizer optimiser optim opt")
+COMPANION = OPTIMIZER | _words("model scheduler")
 STATE = CHECKPOINT | COMPANION | _words("weights snapshot params net network adapter lora ema")
 ARCHITECTURE = _words("resnet vgg vit bert roberta gpt llama unet vae gan generator discriminator transformer lstm cnn")
 CHOSEN = _words("best last latest final")

@@ -15,7 +15,9 @@ from elbowroom.text import counted, is_within, printable
 from elbowroom.units import format_size
 
 if TYPE_CHECKING:
-    from elbowroom.inventory.listing import Inventory, Save, Shelf
+    from elbowroom.checkpoints import Checkpoint
+    from elbowroom.checkpoints.inspected import InspectedSeries
+    from elbowroom.inventory.listing import Inventory
 
 _TOLD_OTHERS = 5
 
@@ -55,17 +57,17 @@ def _lines(inventory: Inventory) -> Iterator[str]:
     from elbowroom.inventory.advice import left_behind, making_room, resuming, room_in
 
     place = f"on {inventory.mount.point} ({room_in(inventory)})"
-    numbered = [shelf for shelf in inventory.shelves if shelf.series.is_numbered]
-    for shelf in numbered:
-        layout = shelf.layout.name if shelf.layout else "numbered saves"
-        size = format_size(sum(save.bytes_here for save in shelf.saves))
-        yield f"{inventory.shown(shelf.series.pattern)}   {layout}, {size} {place}"
-        yield from _table([_row(os.path.basename(save.path), shelf, save) for save in shelf.saves])
-    if singles := [(shelf, s) for shelf in inventory.shelves if not shelf.series.is_numbered for s in shelf.saves]:
-        size = format_size(sum(save.bytes_here for _, save in singles))
+    numbered = [each for each in inventory.all_series if each.series.is_numbered]
+    for inspected in numbered:
+        layout = inspected.layout.name if inspected.layout else "numbered saves"
+        size = format_size(inventory.size_here(inspected.saves))
+        yield f"{inventory.shown(inspected.series.pattern)}   {layout}, {size} {place}"
+        yield from _table([_row(os.path.basename(save.path), inventory, inspected, save) for save in inspected.saves])
+    if singles := [(each, save) for each in inventory.all_series if each not in numbered for save in each.saves]:
+        size = format_size(inventory.size_here(save for _, save in singles))
         yield f"saves without a number, {size}" + ("" if numbered else f" {place}")
-        yield from _table([_row(inventory.shown(save.path), shelf, save) for shelf, save in singles])
-    if not inventory.shelves:
+        yield from _table([_row(inventory.shown(save.path), inventory, each, save) for each, save in singles])
+    if not inventory.all_series:
         yield f"no checkpoints in {inventory.given}, {place}"
     if others := inventory.others:
         yield f"other files, {format_size(sum(size for _, size in others))}"
@@ -76,26 +78,29 @@ def _lines(inventory: Inventory) -> Iterator[str]:
     if unreadable := inventory.unreadable:
         yield f"{counted(len(unreadable), 'path')} could not be read, such as {inventory.shown(unreadable[0])}"
     yield from left_behind(inventory)
-    if inventory.shelves:
+    if inventory.all_series:
         yield resuming(inventory)
     if command := making_room(inventory):
         yield f"make room: {command}"
 
 
-def _row(name: str, shelf: Shelf, save: Save) -> tuple[str, int, str]:
-    found = save.found
-    notes = [f"{'BROKEN' if found.is_proven else 'BROKEN, it seems'}: {found.reason}"]
-    if found.state != "broken":
-        notes = [found.state if found.is_checked else f"{found.state} as far as its format shows"]
-        pointer = shelf.pointers.get(save.path)
-        if save is shelf.best:
+def _row(name: str, inventory: Inventory, inspected: InspectedSeries, save: Checkpoint) -> tuple[str, int, str]:
+    found = inspected.found(save)
+    if found.seems_broken:
+        return name, save.size_bytes, f"{found.state.upper()}: {found.reason}"
+    notes = [f"unknown ({found.reason})" if found.state == "unknown" else found.state]
+    if inspected.series.is_numbered:
+        link, naming = inspected.pointers.link_to(save), inspected.pointers.file_naming(save)
+        if save is inspected.best:
             notes.append("best")
-        elif pointer and not is_within(pointer, save.path):
-            notes.append(f"{'linked from' if os.path.islink(pointer) else 'named in'} {os.path.basename(pointer)}")
-        notes += ["newest"] * (save is shelf.newest and shelf.series.is_numbered)
-        is_away = save.bytes_here < save.member.size_bytes
-        notes += ["spilled"] * (is_away and any(os.path.islink(file.path) for file in save.member.files))
-    return name, save.member.size_bytes, ", ".join(notes)
+        elif link:
+            notes.append(f"linked from {os.path.basename(link)}")
+        elif naming and not is_within(naming, save.path):
+            notes.append(f"named in {os.path.basename(naming)}")
+        notes += ["newest"] * (save is inspected.newest)
+    is_away = inventory.size_here([save]) < save.size_bytes
+    notes += ["spilled"] * (is_away and any(os.path.islink(file.path) for file in save.files))
+    return name, save.size_bytes, ", ".join(notes)
 
 
 def _table(rows: list[tuple[str, int, str]]) -> Iterator[str]:
@@ -117,20 +122,20 @@ def _as_json(inventory: Inventory) -> dict[str, Any]:
         "latest": inventory.shown(latest.path) if latest else None,
         "series": [
             {
-                "pattern": inventory.shown(shelf.series.pattern),
-                "layout": shelf.layout.name if shelf.layout else None,
+                "pattern": inventory.shown(inspected.series.pattern),
+                "layout": inspected.layout.name if inspected.layout else None,
                 "saves": [
                     {
                         "path": inventory.shown(save.path),
-                        "bytes": save.member.size_bytes,
-                        "state": save.found.state,
-                        "reason": save.found.reason or None,
-                        "best": save is shelf.best,
+                        "bytes": save.size_bytes,
+                        "state": inspected.found(save).state,
+                        "reason": inspected.found(save).reason or None,
+                        "best": save is inspected.best,
                     }
-                    for save in shelf.saves
+                    for save in inspected.saves
                 ],
             }
-            for shelf in inventory.shelves
+            for inspected in inventory.all_series
         ],
         "other": [{"path": inventory.shown(path), "bytes": size} for path, size in inventory.others],
         "unreadable": list(map(inventory.shown, inventory.unreadable)),

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     if not plan.steps:
         if plan.is_blocked:
             raise ElbowroomError(f"a live job is using {inventory.given}, so nothing was changed")
-        print("nothing to do" if inventory.shelves else f"nothing to do: no checkpoints in {inventory.given}")
+        print("nothing to do" if inventory.all_series else f"nothing to do: no checkpoints in {inventory.given}")
         return 0
     if not args.yes:
         _ask()
@@ -54,7 +54,7 @@ def _planned(args: argparse.Namespace) -> tuple[Inventory, Plan]:
     keep = 0 if args.keep is None else parse_keep(args.keep)
     thin = 0 if args.thin is None else parse_keep(args.thin, "--thin")
     inventory = take_inventory(args.run, [parse_glob(pattern) for pattern in args.checkpoints])
-    if args.checkpoints and not any(shelf.series.is_named for shelf in inventory.shelves):
+    if args.checkpoints and not any(each.series.is_named for each in inventory.all_series):
         raise ElbowroomError(f"--checkpoints matches nothing in {inventory.given}; it starts from the current folder")
     free_bytes = room_in(inventory).free_bytes
     planner = Planner(inventory, users_in(inventory.folder), free_bytes, only_named=bool(args.checkpoints))
@@ -89,11 +89,12 @@ def _lines(inventory: Inventory, plan: Plan) -> Iterator[str]:
 
 
 def _note(step: Step) -> str:
-    if step.action == "spill":
+    if not step.cut:
         return f"to {step.spill_folder}"
     if step.action == "thin":
         return "its optimizer state; the model stays"
-    return f"BROKEN: {step.save.found.reason}" if step.save and step.save.found.state == "broken" else ""
+    found = step.cut.inspected.found(step.cut.save)
+    return f"BROKEN: {found.reason}" if found.state == "broken" else ""
 
 
 def _ask() -> None:
@@ -123,6 +124,6 @@ def _carry_out(inventory: Inventory, plan: Plan, patterns: list[str]) -> int:
         print(printable(f"elbowroom: {problem}"), file=sys.stderr)
     failed = f", but {counted(len(problems), 'step')} failed" if problems else ""
     print(printable(f"freed {format_size(freed_bytes)}{failed}; {inventory.mount.point} has {room_in(inventory)}"))
-    if inventory.shelves:
+    if inventory.all_series:
         print(printable(resuming(take_inventory(inventory.given, list(map(parse_glob, patterns))))))
     return 1 if problems else 0

@@ -24,6 +24,12 @@ def list_tree(roots: Sequence[str]) -> Tree:
     return tree
 
 
+def sync_file(path: str) -> None:
+    """For a save that stays: a power cut must not find it unwritten once the older ones are gone."""
+    with open(path, "rb", buffering=0) as file:
+        os.fsync(file.fileno())
+
+
 def delete_tree(
     roots: Sequence[str],
     tree: Tree,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from elbowroom.inventory.listing import Inventory
+from elbowroom.inventory.listing import Inventory, is_unfinished
 from elbowroom.limits.mounts import room_at
 from elbowroom.limits.quota import QuotaUnknown, read_quota
 from elbowroom.units import format_size
@@ -39,12 +39,13 @@ def resuming(inventory: Inventory) -> str:
     if not save:
         return "no save here is whole enough to resume from"
     text = f"resume from {inventory.shown(save.path)}"
-    shelf = next(shelf for shelf in inventory.shelves if shelf.newest is save)
-    if shelf.layout and shelf.trap:
-        picked = shelf.trap.path.rpartition("/")[2]
+    inspected = next(each for each in inventory.all_series if each.newest is save)
+    picked = max(inspected.saves, key=lambda other: (not is_unfinished(other.path), other.step))
+    found = inspected.found(picked)
+    if inspected.layout and inspected.layout.picker and not (found.may_resume or is_unfinished(picked.path)):
         # With no optimizer state the Trainer goes on in silence, with a fresh one.
-        outcome = "fail" if shelf.trap.found.state == "broken" else "find no optimizer state"
-        text += f"; {shelf.layout.picker} would pick {picked} and {outcome}"
+        outcome = "fail" if found.seems_broken else "find no optimizer state"
+        text += f"; {inspected.layout.picker} would pick {picked.path.rpartition('/')[2]} and {outcome}"
     return text
 
 
@@ -63,7 +64,7 @@ def left_behind(inventory: Inventory) -> Iterator[str]:
 
 def making_room(inventory: Inventory) -> str | None:
     """The gentlest command that frees anything, by the very plan that it would make."""
-    if sys.platform != "linux" or not any(len(shelf.saves) > 1 for shelf in inventory.shelves):
+    if sys.platform != "linux" or not any(len(each.saves) > 1 for each in inventory.all_series):
         return None
     from elbowroom.inventory.plan import Planner
     from elbowroom.inventory.users import users_in

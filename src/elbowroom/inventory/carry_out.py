@@ -6,18 +6,19 @@ import stat
 import time
 from functools import cached_property
 
+from elbowroom.checkpoints import Checkpoint
 from elbowroom.checkpoints.inspection import inspect_save
+from elbowroom.checkpoints.retention import Cut
 from elbowroom.errors import ElbowroomError
 from elbowroom.fileops import restore
 from elbowroom.fileops.batch import Batch
 from elbowroom.fileops.claim import Claim, InUse
 from elbowroom.fileops.copying import Progress
-from elbowroom.fileops.delete import delete_tree
+from elbowroom.fileops.delete import delete_tree, sync_file
 from elbowroom.fileops.spill import CannotLink, try_link
 from elbowroom.fileops.spill_store import Store, store_of
 from elbowroom.fileops.spill_when_full import swap_when_full
 from elbowroom.fileops.swap import Tangled
-from elbowroom.inventory.listing import Save
 from elbowroom.inventory.plan import Step
 
 _SETTLE_S = 2.0  # a save that only looks broken, because it is being written, changes within this time
@@ -34,11 +35,11 @@ class Executor:
     def take(self, step: Step) -> str | None:
         """Returns why it could not."""
         try:
-            if step.action == "spill":
+            if step.cut:
+                self._delete(step, step.cut)
+            else:
                 for path in step.roots:
                     self._spill(path, step.spill_folder)
-            else:
-                self._delete(step)
         except CannotLink as error:
             if error.lacks_room:
                 return "there is no room even for a symlink; free 1 MB, or delete any file"
@@ -51,11 +52,11 @@ class Executor:
         for store in self._stores.values():
             store.close()
 
-    def _delete(self, step: Step) -> None:
-        for save in step.staying:
-            self._require_sound(save)
-        if step.save and step.save.found.state == "broken":
-            time.sleep(min(_SETTLE_S, max(0.0, step.save.member.written_at + _SETTLE_S - time.time())))
+    def _delete(self, step: Step, cut: Cut) -> None:
+        for save in cut.staying:
+            self._require_sound(cut, save)
+        if not cut.inspected.found(cut.save).is_sound:
+            time.sleep(min(_SETTLE_S, max(0.0, cut.save.written_at + _SETTLE_S - time.time())))
         targets = {path: os.readlink(path) for path, status in step.tree.items() if stat.S_ISLNK(status.st_mode)}
         stores = {link: self._store_holding(target) for link, target in targets.items()}
         delete_tree(step.roots, step.tree, contextlib.nullcontext, lambda: None, unnoticed=step.action == "thin")
@@ -75,17 +76,16 @@ class Executor:
             links.setdefault(target, []).extend(beside)
         return links
 
-    def _require_sound(self, save: Save) -> None:
-        """The user may have taken long to answer, and a power cut must not find the only whole save unwritten."""
-        if not all(map(os.path.exists, save.member.roots)):
+    def _require_sound(self, cut: Cut, save: Checkpoint) -> None:
+        """The user may have taken long to answer."""
+        if not all(map(os.path.exists, save.roots)):
             raise InUse(f"{save.path}, which was to stay, is gone")
         if save.path in self._synced:
             return
-        if inspect_save(save.member.roots).state != save.found.state:
+        if inspect_save(save.roots).state != cut.inspected.found(save).state:
             raise InUse(f"{save.path}, which was to stay, has changed")
-        for file in save.member.files:
-            with open(file.path, "rb", buffering=0) as opened:
-                os.fsync(opened.fileno())
+        for file in save.files:
+            sync_file(file.path)
         self._synced.add(save.path)
 
     def _store_holding(self, target: str) -> Store | None:

@@ -2,24 +2,24 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from elbowroom.checkpoints import Member, SeenFile, Series, recognise, words
-from elbowroom.checkpoints.contents import holds_data, holds_state
-from elbowroom.checkpoints.formats import Progress, best_in_pickle
+from elbowroom.checkpoints import Checkpoint, SeenFile, Series, recognise, words
+from elbowroom.checkpoints.contents import contents_of
+from elbowroom.checkpoints.formats import Progress, read_file
 from elbowroom.checkpoints.globs import Globs
+from elbowroom.checkpoints.inspected import InspectedSeries
 from elbowroom.checkpoints.inspection import Inspection, inspect_save
-from elbowroom.checkpoints.layouts import PICKLE, UNFINISHED_NAMES, Layout, matches
+from elbowroom.checkpoints.layouts import UNFINISHED_NAMES, matches
 from elbowroom.checkpoints.names import PREVIOUS_SUFFIX, read_name
 from elbowroom.checkpoints.signs import in_doubt
 from elbowroom.errors import ElbowroomError
 from elbowroom.inventory.damage import RecordedDamage
 from elbowroom.inventory.walk import Walk, walk
 from elbowroom.limits.mounts import Mount, mount_of, read_mounts
-from elbowroom.supervisor.remedies.safety.pointers import Pointers
 from elbowroom.text import is_within
 
 Verifier = Callable[[int], AbstractContextManager[Progress]]  # given how many bytes there are to read
@@ -28,78 +28,12 @@ _NO_MODEL = "*.json|*.txt|*.md|*.jinja|*.yaml|.tmp*"  # what a framework writes 
 
 
 @dataclass(frozen=True)
-class Save:
-    member: Member
-    found: Inspection
-    bytes_here: int  # without what was spilled
-
-    @property
-    def path(self) -> str:
-        return self.member.path
-
-    @property
-    def is_whole(self) -> bool:
-        return self.found.state == "whole"
-
-
-@dataclass(frozen=True)
-class Shelf:
-    """A series, with what the disk says of its members. Their `is_whole` follows that."""
-
-    series: Series
-    saves: tuple[Save, ...]  # oldest first
-    links: tuple[str, ...] = ()  # the symlinks into them, from anywhere in the folder
-
-    @cached_property
-    def layout(self) -> Layout | None:
-        return next((save.found.layout for save in reversed(self.saves) if save.found.layout), None)
-
-    @cached_property
-    def newest(self) -> Save | None:
-        return next((save for save in reversed(self.saves) if save.is_whole), None)
-
-    @cached_property
-    def highest(self) -> Save | None:
-        """The whole save with the highest number, which in a series of `--checkpoints` need not be the newest."""
-        numbered = (save for save in self.saves if save.is_whole and read_name(os.path.basename(save.path)).numbers)
-        return max(numbered, key=lambda save: save.member.step, default=None)
-
-    @cached_property
-    def pointers(self) -> dict[str, str]:
-        """The link or file that singles a save out, by the save's path."""
-        if not self.series.is_numbered:
-            return {}
-        around = Pointers(self.series, self.links)
-        return {save.path: pointer for save in self.saves if (pointer := around.to(save.member))}
-
-    @cached_property
-    def best(self) -> Save | None:
-        """Only where just one is named so."""
-        source = self.layout.best if self.layout else ""
-        pickled_best = None
-        if self.newest and source in (PICKLE, "meta.pt"):
-            pickled_best = best_in_pickle(self.newest.path + ("" if source == PICKLE else os.sep + source))
-        named = []
-        for save in self.saves:
-            name = os.path.basename(self.pointers.get(save.path, ""))
-            if os.path.basename(save.path) == pickled_best or (name and name == source) or "best" in name.lower():
-                named.append(save)
-        return named[0] if len(named) == 1 else None
-
-    @property
-    def trap(self) -> Save | None:
-        """The save that its framework would pick by itself, if that is not whole."""
-        highest = max(self.saves, key=lambda save: (not _is_unfinished(save.path), save.member.step))
-        is_picked = self.layout and self.layout.picker and not _is_unfinished(highest.path)
-        return highest if is_picked and not highest.is_whole else None
-
-
-@dataclass(frozen=True)
 class Inventory:
     folder: str  # a real path, like all in here
     given: str  # as the user spelled it
     mount: Mount
-    shelves: tuple[Shelf, ...]
+    all_series: tuple[InspectedSeries, ...]
+    bytes_here: dict[str, int]  # by file of a save; 0 for one that was spilled
     others: tuple[tuple[str, int], ...]  # the folder's entries with what they take besides saves, largest first
     large_files: tuple[str, ...]
     ours: dict[str, int]  # the bytes under each hidden name that elbowroom left
@@ -126,14 +60,17 @@ class Inventory:
             return inner
         return os.path.join(self.given, inner)
 
+    def size_here(self, saves: Iterable[Checkpoint]) -> int:
+        return sum(self.bytes_here.get(file.path, 0) for save in saves for file in save.files)
+
     @cached_property
-    def resume_from(self) -> Save | None:
+    def resume_from(self) -> Checkpoint | None:
         """An exported or best model is often the newest file of all, but a run does not go on from it."""
-        running = [shelf for shelf in self.shelves if shelf.series.is_numbered or _is_rolling(shelf)]
-        running = [shelf for shelf in running if shelf.series.is_certain or _shows_state(shelf)] or running
-        others = [shelf for shelf in self.shelves if not shelf.series.pattern.endswith(".safetensors")]
-        newest = [shelf.newest for shelf in running or others if shelf.newest]
-        return max(newest, key=lambda save: (save.member.written_at, save.member.step), default=None)
+        running = [each for each in self.all_series if each.series.is_numbered or _is_rolling(each)]
+        running = [each for each in running if each.series.is_certain or _shows_state(each)] or running
+        others = [each for each in self.all_series if not each.series.pattern.endswith(".safetensors")]
+        newest = [each.newest for each in running or others if each.newest]
+        return max(newest, key=lambda save: (save.written_at, save.step), default=None)
 
 
 def take_inventory(given: str, globs: Sequence[str] = (), verifier: Verifier | None = None) -> Inventory:
@@ -149,28 +86,29 @@ def take_inventory(given: str, globs: Sequence[str] = (), verifier: Verifier | N
     all_series = _recognise(walked.candidates, named, homes=(mount.point, _working_folder()))
     all_series = _with_stubs(all_series, walked)
     damage = RecordedDamage() if mount.is_remote and all_series else None
-    if verifier:
-        with verifier(sum(member.size_bytes for series in all_series for member in series.members)) as progress:
-            shelves = [_shelf(series, walked, progress, damage) for series in all_series]
-    else:
-        shelves = [_shelf(series, walked, None, damage) for series in all_series]
-    shelves = _with_links(shelves, walked.links)
+    saves = [save for series in all_series for save in series.members]
+    with verifier(sum(save.size_bytes for save in saves)) if verifier else nullcontext() as progress:
+        found = {save.path: _inspect(save, walked, progress, damage) for save in saves}
+    inspected = tuple(
+        InspectedSeries(series, lambda save: found[save.path], links)
+        for series, links in zip(all_series, _links_into(all_series, walked.links), strict=True)
+    )
     rest = Counter(walked.bytes_under)
-    for file in (file for series in all_series for member in series.members for file in member.files):
+    for file in (file for save in saves for file in save.files):
         rest[file.path[len(top) :].lstrip(os.sep).partition(os.sep)[0]] -= walked.bytes_here.get(file.path, 0)
     others = tuple((os.path.join(top, name), size) for name, size in rest.most_common() if size > 0)
     spelled = given.rstrip(os.sep) or os.sep
     large_files, unreadable = tuple(walked.large_files), tuple(walked.unreadable)
-    return Inventory(top, spelled, mount, tuple(shelves), others, large_files, walked.ours, unreadable)
+    return Inventory(top, spelled, mount, inspected, walked.bytes_here, others, large_files, walked.ours, unreadable)
 
 
-def _with_links(shelves: list[Shelf], links: dict[str, str]) -> list[Shelf]:
-    owners = {root: at for at, shelf in enumerate(shelves) for save in shelf.saves for root in save.member.roots}
-    found: list[list[str]] = [[] for _ in shelves]
+def _links_into(all_series: list[Series], links: dict[str, str]) -> list[list[str]]:
+    owners = {root: at for at, series in enumerate(all_series) for save in series.members for root in save.roots}
+    found: list[list[str]] = [[] for _ in all_series]
     for link, target in links.items():
         for root in owners.keys() & _upwards(target):
             found[owners[root]].append(link)
-    return [replace(shelf, links=tuple(own)) for shelf, own in zip(shelves, found, strict=True)]
+    return found
 
 
 def _working_folder() -> str:
@@ -181,15 +119,13 @@ def _working_folder() -> str:
 
 
 def _recognise(files: list[SeenFile], named: Globs, homes: tuple[str, ...]) -> list[Series]:
-    """Where the names leave a doubt, the first save's contents may settle it."""
+    """Where the names leave a doubt, the contents of the first saves may settle it."""
     found = recognise(files, named=named, homes=homes)
-    doubted = {file.path for member in in_doubt(found) for file in member.files}
-    state = set(filter(holds_state, doubted))
-    data = set(filter(holds_data, doubted - state))
-    if state or data:
-        files = [file._replace(holds_state=file.path in state, holds_data=file.path in data) for file in files]
-        return recognise(files, named=named, homes=homes)
-    return found
+    seen = {file.path: contents_of(read_file(file.path).pickled) for save in in_doubt(found) for file in save.files}
+    if not any(map(any, seen.values())):
+        return found
+    files = [file._replace(contents=seen.get(file.path, file.contents)) for file in files]
+    return recognise(files, named=named, homes=homes)
 
 
 def _with_stubs(all_series: list[Series], walked: Walk) -> list[Series]:
@@ -197,14 +133,16 @@ def _with_stubs(all_series: list[Series], walked: Walk) -> list[Series]:
     roots = {root for series in all_series for member in series.members for root in member.roots}
     holders = {folder for root in roots for folder in _upwards(root)}
     by_kin = {_kin(series.members[0].path): at for at, series in enumerate(all_series) if series.is_numbered}
-    stubs: dict[int, list[Member]] = {}
+    stubs: dict[int, list[Checkpoint]] = {}
     for folder in sorted(walked.numbered_folders):
         name = read_name(_finished_name(folder))
-        is_expected = _kin(folder) in by_kin or name.words & words.CHECKPOINT or _is_unfinished(folder)
+        is_expected = _kin(folder) in by_kin or name.words & words.CHECKPOINT or is_unfinished(folder)
         if folder in holders or not name.step or not is_expected or not roots.isdisjoint(_upwards(folder)):
             continue
-        if files := _stub_files(folder):
-            member = Member((folder,), files, name.step, is_whole=False)
+        files = _stub_files(folder)
+        # `step_700/` with only a JSON file may be an evaluation between two saves.
+        if len(files) == 1 or (files and (name.words & words.CHECKPOINT or is_unfinished(folder))):
+            member = Checkpoint((folder,), files, name.step, is_whole=False)
             if (at := by_kin.setdefault(_kin(folder), len(all_series))) == len(all_series):
                 all_series.append(Series(os.path.join(os.path.dirname(folder), name.pattern), (), is_certain=False))
             stubs.setdefault(at, []).append(member)
@@ -227,20 +165,20 @@ def _kin(path: str) -> tuple[str, str]:
     return os.path.dirname(path), read_name(_finished_name(path)).key
 
 
-def _is_unfinished(path: str) -> bool:
+def is_unfinished(path: str) -> bool:
     return matches(UNFINISHED_NAMES, os.path.basename(path))
 
 
 def _finished_name(path: str) -> str:
     name = os.path.basename(path)
-    return name.removeprefix("tmp-").partition(".orbax-checkpoint-tmp")[0] if _is_unfinished(path) else name
+    return name.removeprefix("tmp-").partition(".orbax-checkpoint-tmp")[0] if is_unfinished(path) else name
 
 
 def _stub_files(folder: str) -> tuple[SeenFile, ...]:
     """Nothing if it holds what may be a model in an unknown format, or cannot be read."""
     try:
         files = [SeenFile(folder, 0, os.stat(folder).st_mtime)]
-        if _is_unfinished(folder):
+        if is_unfinished(folder):
             paths = [os.path.join(top, name) for top, _, names in os.walk(folder) for name in names]
         else:
             paths = [os.path.join(folder, name) for name in os.listdir(folder)]
@@ -253,49 +191,35 @@ def _stub_files(folder: str) -> tuple[SeenFile, ...]:
     return tuple(files)
 
 
-def _shelf(series: Series, walked: Walk, verify: Progress | None, damage: RecordedDamage | None) -> Shelf:
-    are_single_files = all(len(member.files) == 1 and member.path == member.files[0].path for member in series.members)
-    saves = []
-    for member in series.members:
-        found = inspect_save(member.roots, verify=verify)
-        if found.state == "whole" and not member.is_whole:
-            found = _second_opinion(found, member, are_single_files)
-        if found.state == "whole" and not found.is_checked and _is_short_of_previous(member, walked):
-            reason = "it is smaller than before an overwrite that was not seen to finish"
-            found = Inspection("broken", reason, found.layout, is_proven=False)
-        if damage and found.state != "broken" and (lost := damage.among(file.path for file in member.files)):
-            reason = f"{os.path.basename(lost['path'])} {'lost' if lost['certain'] else 'may have lost'} data"
-            found = Inspection("broken", f"{reason} as it was written", found.layout, is_proven=lost["certain"])
-        size_here = sum(walked.bytes_here.get(file.path, 0) for file in member.files)
-        saves.append(Save(replace(member, is_whole=found.state == "whole"), found, size_here))
-    return Shelf(replace(series, members=tuple(save.member for save in saves)), tuple(saves))
+def _inspect(save: Checkpoint, walked: Walk, verify: Progress | None, damage: RecordedDamage | None) -> Inspection:
+    found = inspect_save(save.roots, verify=verify)
+    if found.state == "unknown" and found.may_resume and _is_short_of_previous(save, walked):
+        reason = "it is smaller than before an overwrite that was not seen to finish"
+        return Inspection("unknown", reason, found.layout, is_suspect=True)
+    lost = damage.among(file.path for file in save.files) if damage and found.state != "broken" else None
+    if not lost:
+        return found
+    name = os.path.basename(lost["path"])
+    if lost["certain"]:
+        return Inspection("broken", f"{name} lost data as it was written", found.layout)
+    return Inspection("unknown", f"{name} may have lost data as it was written", found.layout, is_suspect=True)
 
 
-def _is_short_of_previous(member: Member, walked: Walk) -> bool:
+def _is_short_of_previous(member: Checkpoint, walked: Walk) -> bool:
     places = ((file.size, *os.path.split(file.path)) for file in member.files)
     return any(size < walked.ours.get(os.path.join(at, f".{name}{PREVIOUS_SUFFIX}"), 0) for size, at, name in places)
 
 
-def _second_opinion(found: Inspection, member: Member, are_single_files: bool) -> Inspection:
-    """For a save that has less than the others of its series. Contents overrule that where they can vouch for it."""
-    if member.files[0].path == member.path and os.path.isdir(member.path):
-        return Inspection("broken", "it holds no model")
-    if (found.layout and found.layout.is_folder and found.layout.marks_its_end) or (
-        are_single_files and found.is_checked
-    ):
-        return found
-    reason = "it is smaller than the others" if are_single_files else "it has less in it than the others"
-    return Inspection("broken", reason, found.layout, is_proven=False)
-
-
-def _is_rolling(shelf: Shelf) -> bool:
+def _is_rolling(inspected: InspectedSeries) -> bool:
     """Whether its one name is of the kind that a run overwrites as it goes, like `last.ckpt`."""
-    name = read_name(os.path.basename(shelf.saves[0].path))
+    name = read_name(os.path.basename(inspected.saves[0].path))
     if name.words & {"best", "final"}:
         return False
-    return bool(name.words & (words.CHOSEN | words.CHECKPOINT) or (shelf.layout and shelf.layout.is_folder))
+    return bool(name.words & (words.CHOSEN | words.CHECKPOINT) or (inspected.layout and inspected.layout.is_folder))
 
 
-def _shows_state(shelf: Shelf) -> bool:
-    name = read_name(os.path.basename(shelf.saves[0].path))
-    return bool(shelf.layout or name.words & (words.STATE | words.CHOSEN) or name.suffix in words.CHECKPOINT_SUFFIXES)
+def _shows_state(inspected: InspectedSeries) -> bool:
+    name = read_name(os.path.basename(inspected.saves[0].path))
+    return bool(
+        inspected.layout or name.words & (words.STATE | words.CHOSEN) or name.suffix in words.CHECKPOINT_SUFFIXES
+    )

@@ -2,9 +2,10 @@
 
 import os
 import shlex
+from typing import get_args
 
 from elbowroom.checkpoints import may_be_checkpoint
-from elbowroom.checkpoints.inspection import inspect_save
+from elbowroom.checkpoints.inspection import State, inspect_save
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.errors import ElbowroomError
 from elbowroom.inventory.advice import making_room, resuming, room_in
@@ -20,24 +21,24 @@ def explain_folder(given: str) -> Verdict | None:
     """None if it holds no checkpoint."""
     leave_outer_guard()
     inventory = take_inventory(given)
-    saves = [save for shelf in inventory.shelves for save in shelf.saves]
-    if not saves:
+    found = {save: inspected.found(save) for inspected in inventory.all_series for save in inspected.saves}
+    if not found:
         return None
     room, point = room_in(inventory), inventory.mount.point
-    broken = sorted((s for s in saves if s.found.state == "broken"), key=lambda s: s.member.written_at, reverse=True)
-    states = [save.found.state for save in saves]
-    tally = ", ".join(f"{states.count(state):,} {state}" for state in ("whole", "thinned", "broken") if state in states)
-    size = format_size(sum(save.bytes_here for save in saves))
-    evidence = [f"{inventory.shown(save.path)}: {save.found.reason}" for save in broken[:_TOLD_SAVES]]
-    evidence += [f"{counted(len(saves), 'save')} ({tally}), {size} in all", f"{point} has {room}"]
+    broken = sorted((save for save in found if found[save].seems_broken), key=lambda save: -save.written_at)
+    states = [each.state for each in found.values()]
+    tally = ", ".join(f"{states.count(state):,} {state}" for state in get_args(State) if state in states)
+    size = format_size(inventory.size_here(found))
+    evidence = [f"{inventory.shown(save.path)}: {found[save].reason}" for save in broken[:_TOLD_SAVES]]
+    evidence += [f"{counted(len(found), 'save')} ({tally}), {size} in all", f"{point} has {room}"]
     fixes = [_sentence(resuming(inventory))] if inventory.resume_from else []
     fixes += (_going_back(*each) for each in sorted(inventory.kept_copies.items())[:_TOLD_SAVES])
-    shelf = next((s for s in inventory.shelves if broken and s.saves[-1] is broken[0]), None)
+    ending = next((each for each in inventory.all_series if broken and each.saves[-1] is broken[0]), None)
     # A failed save may have cleared away its temporary file, so the room is held against a whole save.
-    is_full = shelf is not None and room.free_bytes < max(save.member.size_bytes for save in shelf.saves)
+    is_full = ending is not None and room.free_bytes < max(save.size_bytes for save in ending.saves)
     if not broken:
-        summary = f"No save in {inventory.given} is broken."
-        if inventory.resume_from and room.free_bytes < inventory.resume_from.member.size_bytes:
+        summary = f"No save in {inventory.given} {'is seen to be' if 'unknown' in states else 'is'} broken."
+        if inventory.resume_from and room.free_bytes < inventory.resume_from.size_bytes:
             summary += f" But {point} has no room for another."
             fixes += [f"Make room: {command}"] if (command := making_room(inventory)) else []
         return Verdict(cause="none", confidence="likely", mount=point, summary=summary, evidence=evidence, fixes=fixes)
@@ -57,7 +58,7 @@ def explain_folder(given: str) -> Verdict | None:
         )
     return Verdict(
         cause="truncated-file",
-        confidence="certain" if broken[0].found.is_proven else "unknown",
+        confidence="certain" if found[broken[0]].state == "broken" else "unknown",
         mount=point,
         path=broken[0].path,
         summary=f"{path} is broken. The folder does not show why; the log of the job that wrote it may.",
@@ -76,8 +77,8 @@ def explain_save(given: str) -> Verdict:
     found, folder = inspect_save([given]), os.path.dirname(given) or os.curdir
     path = os.path.join(os.path.realpath(folder), os.path.basename(given))
     evidence = [f"it has {size}" + (f", and was written by {found.layout.name}" if found.layout else "")]
-    if found.state != "broken":
-        if not found.is_checked:
+    if not found.seems_broken:
+        if found.state == "unknown":
             summary = f"Nothing shows that {given} is cut short, but its format has no end that could be checked."
             return Verdict(cause="none", confidence="unknown", path=path, summary=summary, evidence=evidence)
         evidence.append(f"only its structure was read; for CRCs: elbowroom checkpoints {shlex.quote(folder)} --verify")
@@ -90,7 +91,7 @@ def explain_save(given: str) -> Verdict:
             fixes = [_going_back(path, around.kept_copies[path]), *(fixes if around.resume_from else [])]
     return Verdict(
         cause="truncated-file",
-        confidence="certain" if found.is_proven else "unknown",
+        confidence="certain" if found.state == "broken" else "unknown",
         path=path,
         summary=f"{found.reason}. The code that reads it is not at fault.",
         evidence=evidence,
@@ -104,9 +105,9 @@ def _around(path: str, folder: str) -> Inventory | None:
         return None
     try:
         inventory = take_inventory(folder)
-        for shelf in inventory.shelves:
-            for save in shelf.saves:
-                if any(is_within(path, root) for root in save.member.roots):
+        for inspected in inventory.all_series:
+            for save in inspected.saves:
+                if any(is_within(path, root) for root in save.roots):
                     if is_within(inventory.folder, save.path):
                         inventory = take_inventory(os.path.relpath(os.path.dirname(save.path)))
                     return inventory

@@ -35,12 +35,12 @@ class Forecasts(Part):
         run: Run,
         disks: Disks,
         holds: Holds,
-        make_room: Callable[[str, int, bool], None] | None = None,
-        will_prune: Callable[[str], tuple[bool | None, bool | None]] = lambda pattern: (None, None),
-        would_act: Callable[[str, str | None], tuple[bool, bool]] = lambda mount, pattern: (False, False),
+        make_room: Callable[[str, int], None] | None = None,
+        will_prune: Callable[[str], tuple[bool, bool]] = lambda pattern: (False, False),
+        would_spill: Callable[[str], bool] = lambda mount: False,
     ) -> None:
-        """`make_room` takes a mount, the bytes that its next save needs, and whether that save is sure to come."""
-        self._make_room, self._will_prune, self._would_act = make_room, will_prune, would_act
+        """`make_room` takes a mount and the bytes that its next save needs."""
+        self._make_room, self._will_prune, self._would_spill = make_room, will_prune, would_spill
         self._prepared: dict[str, tuple[str, int]] = {}  # by mount: the save after which room was last asked for
         self.run = run
         self._disks, self._holds = disks, holds
@@ -117,7 +117,7 @@ class Forecasts(Part):
             if self._make_room and is_slow and self._prepared.get(found.mount) != (main.pattern, main.done):
                 self._prepared[found.mount] = (main.pattern, main.done)
                 need_bytes = trend.demand(max(trend.now, main.last_at + (main.interval_s or 0.0)))
-                self._make_room(found.mount, math.ceil(need_bytes), bool(main.left))
+                self._make_room(found.mount, math.ceil(need_bytes))
 
     def _warn(self, found: Outlook, *, has_quota: bool) -> None:
         from elbowroom.forecast.wording import causes, headline
@@ -138,18 +138,16 @@ class Forecasts(Part):
 
     def _advice(self, found: Outlook) -> str:
         options, main = self.run.options, found.trend.main
-        will_thin, will_keep = self._will_prune(main.pattern) if main else (None, None)
-        is_piling_up = bool(main and main.is_certain and (main.limit is None or main.limit > 1))
-        can_spill, can_keep = self._would_act(found.mount, main.pattern if main else None)
-        can_spill = can_spill and found.resource == "disk"  # a link takes an inode too
-        can_keep = is_piling_up and (can_keep if will_keep is None else will_keep)
+        is_piling_up = main and main.is_numbered and (main.limit is None or main.limit > 1)
+        can_thin, can_keep = self._will_prune(main.pattern) if main and is_piling_up else (False, False)
+        can_spill = found.resource == "disk" and self._would_spill(found.mount)  # a link takes an inode too
         if options.observe:
             return "make room before then: under --observe the job gets the error"
         if can_spill and (folder := self._spill_folder_for(found.mount)):
             return f"when it is full, --spill moves this run's oldest files to {folder}; see that it has room"
         if options.keep and can_keep:
             return f"when it is full, --keep deletes the oldest checkpoints that it safely can, down to {options.keep}"
-        if will_thin:
+        if options.thin and can_thin:
             return "when it is full, --thin deletes old optimizer state, which only slows the growth; every model stays"
         if options.on_full:
             return "when it is full, your --on-full command runs"

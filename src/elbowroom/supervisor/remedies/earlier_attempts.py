@@ -138,7 +138,8 @@ class EarlierAttempts:
                     self._links.add(path, text)
                     self._recorded_links.add(path)
             for remedy in journal.all("remedy", action="delete"):
-                toolkit().keep.note_deleted([root for root in remedy.get("roots", ()) if not os.path.lexists(root)])
+                gone = [root for root in remedy.get("roots", ()) if not os.path.lexists(root)]
+                toolkit().keep.note_deleted(gone, folders={root for root in gone if root not in entries})
         for path, (facts, made) in entries.items():
             with contextlib.suppress(OSError):
                 self._adopt_file(path, facts, made, toolkit())

@@ -4,8 +4,6 @@ import contextlib
 import heapq
 import os
 
-from elbowroom.checkpoints import Series
-from elbowroom.fileops.delete import list_tree
 from elbowroom.limits.procfs import DELETED
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.safety.objections import Objections
@@ -36,20 +34,6 @@ def would_spill(run: Run, objections: Objections, mount: str, need_bytes: float,
             if freed_bytes >= max(1, need_bytes):
                 return True
         return False
-
-    with contextlib.suppress(OSError):
-        return run.loop.on_mount(mount, look)
-    return False
-
-
-def would_keep(run: Run, objections: Objections, mount: str, series: Series) -> bool:
-    """Whether it would delete one of the older saves. Of a single save, only the series itself can be judged."""
-
-    def look() -> bool:
-        if objections.against_series(series):
-            return False
-        older = series.members[:-1][:_MOST_ASKED]
-        return not older or not all(objections.against_deleting(series, each, list_tree(each.roots)) for each in older)
 
     with contextlib.suppress(OSError):
         return run.loop.on_mount(mount, look)

@@ -20,7 +20,8 @@ from elbowroom.supervisor.remedies.safety.job_links import JobLinks
 from elbowroom.supervisor.remedies.worker import Worker
 
 if TYPE_CHECKING:
-    from elbowroom.checkpoints import Series
+    from elbowroom.checkpoints import Checkpoint, Series
+    from elbowroom.fileops.delete import Tree
     from elbowroom.journal.records import FailureRecord, HoldRecord, Record, RoomRecord
     from elbowroom.protocol.messages import Message, Reply, RoomMessage
     from elbowroom.supervisor.core.held_call import HeldCall
@@ -141,14 +142,25 @@ class Remedies(Part):
         self._toolkit.rounds.offer(hold)
         return True
 
-    def make_room_ahead(self, mount: str, need_bytes: int, is_sure: bool) -> None:
+    def make_room_ahead(self, mount: str, need_bytes: int) -> None:
         if self.is_on and self._toolkit and self.run.options.spill:
-            self._worker.submit(partial(self._toolkit.ahead.make_room, mount, need_bytes, is_sure=is_sure))
+            self._worker.submit(partial(self._toolkit.ahead.make_room, mount, need_bytes))
 
-    def will_prune(self, pattern: str) -> tuple[bool | None, bool | None]:
-        """Whether `--thin` and `--keep` have said that they will act on a series; None until they say either."""
-        toolkit = self._toolkit
-        return (toolkit.thin.will_act(pattern), toolkit.keep.will_act(pattern)) if toolkit else (None, None)
+    def will_prune(self, pattern: str) -> tuple[bool, bool]:
+        """Whether `--thin` and `--keep` would delete from a series, once it has saves enough."""
+        from elbowroom.checkpoints.retention import Action, Spared
+        from elbowroom.supervisor.remedies.pruning_advice import dry_run
+
+        def would_cut(series: Series, action: Action) -> bool:
+            try:
+                mount = self.run.mounts.holding(series.members[0].path).point
+                outcome = self.run.loop.on_mount(mount, partial(dry_run, self._objections(), series, action))
+            except OSError:
+                return False
+            return not isinstance(outcome, Spared)
+
+        series = next((each for each in self._series() if each.pattern == pattern), None)
+        return (would_cut(series, "thin"), would_cut(series, "delete")) if series else (False, False)
 
     def can_spill(self, short: HoldRecord | FailureRecord) -> bool:
         if short["room"] and usable_inodes(short["room"]) == 0 and not short["need_bytes"]:
@@ -165,14 +177,11 @@ class Remedies(Part):
             self._can_spill[mount] = (time.monotonic(), answer)
         return answer
 
-    def would_act(self, mount: str, pattern: str | None) -> tuple[bool, bool]:
-        """Whether `--spill` would move a file from a mount, and `--keep` delete from a series, if they were given."""
-        from elbowroom.supervisor.remedies.outlook import would_keep, would_spill
+    def would_act(self, mount: str) -> bool:
+        """Whether `--spill` would move a file from a mount, if it were given."""
+        from elbowroom.supervisor.remedies.outlook import would_spill
 
-        objections = self._objections()
-        series = next((each for each in self._series() if each.pattern == pattern), None)
-        can_keep = bool(series and would_keep(self.run, objections, mount, series))
-        return would_spill(self.run, objections, mount, 1), can_keep
+        return would_spill(self.run, self._objections(), mount, 1)
 
     def advice(self, hold: HeldCall) -> list[str]:
         from elbowroom.supervisor.remedies.advice import room_advice
@@ -202,11 +211,7 @@ class Remedies(Part):
         if message["type"] == "best":
             self._best.on_message(message)
         if message["type"] == "census":
-            from elbowroom.supervisor.remedies.safety.peers import take_census
-
-            may_delete = self.run.options.keep or self.run.options.thin
-            objections = self._toolkit.objections.afresh() if self._toolkit and may_delete else None
-            return take_census(self.run, self._saves, objections.against_offering if objections else None)
+            return self._take_census()
         if message["type"] != "room":
             return None
         if self.run.options.observe:
@@ -223,6 +228,23 @@ class Remedies(Part):
             "working": any(hold.being_remedied or hold.state == HoldState.NEW for hold in holds),
             "problems": problems or self._worker.problems[-10:],
         }
+
+    def _take_census(self) -> Reply:
+        from elbowroom.supervisor.remedies.safety.peers import take_census
+        from elbowroom.supervisor.remedies.safety.situation import RunSituation
+
+        if not (self._toolkit and (self.run.options.keep or self.run.options.thin)):
+            return take_census(self.run, self._saves, None)
+        situation, keep = RunSituation(self._objections()), self._toolkit.keep
+
+        def judge(series: Series, save: Checkpoint, tree: Tree) -> str | None:
+            reason = situation.against_offering(series, save, tree)
+            # The other may delete it now, and the job here may come to rotate it.
+            if not reason and self.run.options.keep and not keep.has_deleted(save.path):
+                keep.note_deleted(save.roots, {root for root in save.roots if os.path.isdir(root)})
+            return reason
+
+        return take_census(self.run, self._saves, judge)
 
     def _change_options(self, message: RoomMessage) -> None:
         options = self.run.options
@@ -244,8 +266,7 @@ class Remedies(Part):
             self._attempts.record_files()
         if self._holds.waiting and self._worker.stalled_s > _STALLED_S:
             self.run.say_once("stalled", "a remedy has made no progress for 30s; is a filesystem not answering?")
-        regain_s = self._reserves.regain(self._holds.waiting.values())
-        return min([_TICK_S, regain_s, *(remedy.tick() for remedy in self._remedies)])
+        return min([_TICK_S, *(remedy.tick() for remedy in self._remedies)])
 
     def finish(self, end: JobEnd) -> None:
         if (self._toolkit or self._worker.has_started) and not self._worker.stop(self._tidy_up, _STALLED_S):

@@ -1,4 +1,4 @@
-"""What `--keep` and `--thin` share: telling the user in time, choosing the oldest, and deleting it safely."""
+"""`--keep` and `--thin`: tells the user in time, and makes the planner's oldest cut when room has run out."""
 
 from __future__ import annotations
 
@@ -6,43 +6,45 @@ import contextlib
 import os
 import re
 import threading
-from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from elbowroom.checkpoints import Series
+from elbowroom.checkpoints.retention import FLAGS, NO_OPTIMIZER, Action, Cut, Spared, against_series, plan
 from elbowroom.fileops.claim import InUse
-from elbowroom.fileops.delete import Tree, delete_tree, list_tree
+from elbowroom.fileops.delete import delete_tree, sync_file
 from elbowroom.fileops.spill import Quiet
 from elbowroom.fileops.swap import Tangled
 from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
+from elbowroom.supervisor.remedies.pruning_advice import bytes_of, count_for, dry_run
 from elbowroom.supervisor.remedies.remedy import Remedy, Round
-from elbowroom.supervisor.remedies.safety.objections import Objections, naming_command
+from elbowroom.supervisor.remedies.safety.objections import Objections
+from elbowroom.supervisor.remedies.safety.situation import RunSituation
 from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
-from elbowroom.supervisor.remedies.surplus import Cut, Surplus
-from elbowroom.supervisor.remedies.unrecognised import Unrecognised
 from elbowroom.supervisor.remedies.worker import Worker
-from elbowroom.text import is_within
+from elbowroom.text import counted
 from elbowroom.units import format_size
 
 if TYPE_CHECKING:
     from elbowroom.journal.records import Record, RemedyDetails
 
 _TOLD_BY_SAVE = 3
-_FORESEEN_SAVES = 8  # of a series: if none of so many may go, it is the same with the rest
+_ENOUGH_CUTS = 32  # of a series, to choose from in one round: a few may turn out to be open
+_PROMISES: dict[Action, str] = {
+    "delete": "deletes the oldest of {}, down to the newest {}; reading those back will then fail",
+    "thin": "deletes the optimizer state of {}, except the newest {}; every model stays",
+}
+_DELETED_LOCK = threading.Lock()  # for both flags, which share the library's list
 _QUOTED = re.compile(r"""['"]([^'"\n\0]+)['"]""")
 
 
 class Pruning(Remedy):
-    flag: str
-    action: str  # in the journal
-    spares_models: bool
-
     def __init__(
         self,
+        action: Action,
         run: Run,
         worker: Worker,
         spilled_links: SpilledLinks,
@@ -52,6 +54,8 @@ class Pruning(Remedy):
         after_deleting: Callable[[], None],
     ) -> None:
         """`objections` serve only for telling; each round brings those for acting."""
+        self._action = action
+        self._flag = FLAGS[action]
         self._run = run
         self._worker = worker
         self._spilled_links = spilled_links
@@ -59,134 +63,102 @@ class Pruning(Remedy):
         self._all_series = series
         self._objections = objections
         self._after_deleting = after_deleting
-        self._unrecognised = Unrecognised()
-        self._will_act: dict[str, bool] = {}  # what the user was last told, by series
-        self._deleted_lock = threading.Lock()
+        self._told: dict[str, bool] = {}  # by series: whether the user was told that the flag will act on it
         self._deleted: set[str] = set()  # the roots of the cuts
         self._missed: set[str] = set()
 
-    @staticmethod
-    @abstractmethod
-    def count(options: Options) -> int:
-        """How many of the newest saves stay as they are; 0 without the flag."""
-
-    @staticmethod
-    @abstractmethod
-    def cuts(surplus: Surplus, count: int) -> list[Cut]:
-        """Oldest first."""
-
-    @abstractmethod
-    def _promise(self, pattern: str, count: int) -> str:
-        """What the flag does to a series when room runs out."""
-
-    @abstractmethod
-    def _report(self, cut: Cut, size: str) -> str:
-        """The line for a deletion."""
-
-    def _why_no_use(self, series: Series) -> str | None:
-        return None
-
     @property
     def _count(self) -> int:
-        return self.count(self._run.options)
+        return count_for(self._action, self._run.options)
 
     def is_allowed(self, options: Options) -> bool:
-        return bool(self.count(options))
+        return bool(count_for(self._action, options))
 
     def on_options_changed(self) -> None:
-        self._will_act = {}
-        self._announce(self._series())
+        self._worker.submit(self._told.clear)
+        for series in self._series():
+            self._worker.submit(partial(self._announce, series))
 
     def on_record(self, record: Record) -> None:
-        if record["k"] == "save":
-            self._announce([series for series in self._series() if series.pattern == record["series"]])
+        if record["k"] == "save" and self._count:
+            # Beside a real series, a lone `best.pt` is not worth a word.
+            for series in self._series() or self._all_series():
+                if series.pattern == record["series"]:
+                    self._worker.submit(partial(self._announce, series))
 
     def on_event(self, event: Event) -> None:
         if event.kind == EventKind.MISSING:
             self._on_missing(event.path, event.pid)
-        elif event.kind in (EventKind.WRITE, EventKind.RENAME) and self._count:
-            self._unrecognised.written(event.other or event.path)
 
-    def tick(self) -> float:
-        for pattern in self._unrecognised.take_globs(self._all_series()) if self._unrecognised.due else ():
-            hint = naming_command(self._run, pattern)
-            self._say_spared(pattern, f"nothing shows that these are saves of one model; if they are: {hint}")
-        return super().tick()
-
-    def will_act(self, pattern: str) -> bool | None:
-        """What the user was last told of a series, if anything."""
-        return self._will_act.get(pattern)
-
-    def note_deleted(self, roots: Iterable[str]) -> None:
-        with self._deleted_lock:
+    def note_deleted(self, roots: Iterable[str], folders: Collection[str]) -> None:
+        """From now on the job's own removal of these succeeds. `folders` has those of them that are folders."""
+        with _DELETED_LOCK:
             for root in roots:
                 self._deleted.add(root)
                 self._run.shared.note_pruned(root)
+                if root in folders:
+                    self._run.shared.note_pruned(root + os.sep)
+
+    def has_deleted(self, root: str) -> bool:
+        return root in self._deleted
 
     def _series(self) -> list[Series]:
         return [series for series in self._all_series() if series.is_numbered] if self._count else []
 
-    def _announce(self, all_series: list[Series]) -> None:
-        """Tells the user what is at stake, or that the flag will not help, while there is time to do something."""
-        for series in all_series:
-            was_refused = self._will_act.get(series.pattern) is False
-            if len(series.members) < 2 or (was_refused and not series.is_certain):
-                continue
-            with contextlib.suppress(OSError):
-                mount = self._run.mounts.holding(series.members[0].path).point
-                if not (reason := self._run.loop.on_mount(mount, partial(self._foresee, series))):
-                    self._say_promise(series)
-                elif len(series.members) >= _TOLD_BY_SAVE:
-                    self._will_act[series.pattern] = False
-                    self._say_spared(series.pattern, reason)
+    def _announce(self, series: Series) -> None:
+        """Tells the user what is at stake, or that the flag will not help, while there is time to do something.
 
-    def _foresee(self, series: Series) -> str | None:
-        """Why nothing of this series would be deleted."""
-        objections = self._objections.afresh()
-        if reason := objections.against_series(series, spares_models=self.spares_models):
-            return reason
-        if self._will_act.get(series.pattern):
-            return None
-        surplus, reason = Surplus(series, watched_since=self._run.started), None
-        for cut in self.cuts(surplus, 1)[-_FORESEEN_SAVES:]:
-            if not (objection := self._objection(objections, cut, list_tree(cut.roots), 1)):
-                return None
-            reason = reason or f"none may go so far ({os.path.basename(cut.member.path)}: {objection})"
-        fault = next((f"{os.path.basename(path)} is not whole: {why}" for path, why in surplus.faults.items()), None)
-        return reason or fault or self._why_no_use(series) or "none is both old and known to be whole so far"
-
-    def _objection(self, objections: Objections, cut: Cut, tree: Tree, count: int) -> str | None:
-        return objections.against_deleting(cut.series, cut.member, tree, count, spares_models=self.spares_models)
+        It runs between the rounds, since to open a save would call off its move or its deletion.
+        """
+        self._worker.assert_here()
+        told = self._told.get(series.pattern)
+        if (told is False and not series.is_certain) or not all(os.path.lexists(save.path) for save in series.members):
+            return
+        if told:  # only the job's doings can change that, and they are quicker to ask about
+            situation = RunSituation(self._objections.afresh())
+            objection = against_series(situation.inspected(series), self._action, situation)
+            outcome: Cut | Spared | None = Spared(series.pattern, objection) if objection else None
+        else:
+            outcome = dry_run(self._objections.afresh(), series, self._action)
+        if isinstance(outcome, Cut):
+            self._say_promise(series)
+        elif outcome and (outcome.reason == NO_OPTIMIZER or len(series.members) >= _TOLD_BY_SAVE):
+            is_about_one = outcome.path != series.pattern
+            name = os.path.basename(outcome.path)
+            reason = f"none may go so far ({name}: {outcome.reason})" if is_about_one else outcome.reason
+            self._told[series.pattern] = False
+            self._say_spared(series.pattern, reason)
 
     def _say_promise(self, series: Series) -> None:
-        self._will_act[series.pattern] = True
-        promise = f"if room runs out, {self.flag} {self._promise(self._run.short(series.pattern), self._count)}"
+        self._told[series.pattern] = True
+        effect = _PROMISES[self._action].format(self._run.short(series.pattern), self._count)
+        promise = f"if room runs out, {self._flag} {effect}"
         self._run.say_once(promise, promise)
 
     def _say_spared(self, pattern: str, reason: str) -> None:
-        start = f"{self.flag} leaves {self._run.short(pattern)} alone"
+        start = f"{self._flag} leaves {self._run.short(pattern)} alone"
         why, _, way_out = reason.partition("; ")
         way_out = way_out or ("" if self._run.options.spill else "--spill DIR moves them to another filesystem instead")
         self._run.say_once(self._spared_key(pattern, reason), f"{start}: {why}", *[f"  {way_out}"] * bool(way_out))
 
     def _spared_key(self, path: str, reason: str) -> str:
-        return f"{self.flag} spares {path}: {reason.partition('(')[0]}"
+        return f"{self._flag} spares {path}: {reason.partition('(')[0]}"
 
     def _on_missing(self, wanted: str, pid: int) -> None:
         self._run.loop.assert_here()
         path = wanted
-        with self._deleted_lock:
+        with _DELETED_LOCK:
             while path not in self._deleted and path != os.sep:
                 path = os.path.dirname(path) or os.sep
             was_deleted = path in self._deleted
         if was_deleted and path not in self._missed:
             self._missed.add(path)
             self._run.record({"k": "missed", "path": wanted, "pid": pid}, essential=True)
-            self._run.say(f"the job looked for {self._run.short(wanted)}, which {self.flag} had deleted")
+            self._run.say(f"the job looked for {self._run.short(wanted)}, which {self._flag} had deleted")
 
     def on_exception(self, text: str, pid: int) -> None:
-        """Only failed opens make events, but a job also dies of a stat, a listing or `shutil.rmtree`."""
-        with self._deleted_lock:
+        """Only failed opens make events, but a job also dies of a stat or a listing."""
+        with _DELETED_LOCK:
             if not self._deleted:
                 return
         with contextlib.suppress(OSError, ValueError):
@@ -206,45 +178,44 @@ class Pruning(Remedy):
         """Makes one cut that frees room on a full mount, unless all of them together would not free enough."""
         if round.is_resting:
             return False
-        mounts, objections, count = {round.call.mount, *round.full_mounts}, round.objections, self._count
-        choices: list[tuple[Cut, Tree, int]] = []
-        spared: list[tuple[str, str]] = []
+        mounts, count = {round.call.mount, *round.full_mounts}, self._count
+        situation = RunSituation(round.objections)
+        cuts: list[Cut] = []
+        spared: list[Spared] = []
+        total_bytes = 0
         for series in self._series():
-            if not self._bytes_on((file.path for member in series.members for file in member.files), mounts):
+            paths = (file.path for save in series.members for file in save.files)
+            if len(series.members) <= count or not self._bytes_on(paths, mounts):
                 continue
-            if refusal := objections.against_series(series, spares_models=self.spares_models):
-                spared += [(series.pattern, refusal)] if len(series.members) > count else []
-                continue
-            surplus = Surplus(series, watched_since=self._run.started)
-            for cut in self.cuts(surplus, count):
+            sizes: list[int] = []
+            for outcome in plan(situation.inspected(series), self._action, count, situation):
                 round.progress(0)
-                with contextlib.suppress(OSError):
-                    if not self.spares_models:
-                        cut = cut._replace(roots=(*cut.roots, *objections.parts_beside(series, cut.member)))
-                    if size_bytes := self._bytes_on(tree := list_tree(cut.roots), mounts):
-                        if reason := self._objection(objections, cut, tree, count):
-                            spared.append((cut.member.path, reason))
-                        else:
-                            choices.append((cut, tree, size_bytes))
-            for path, fault in surplus.faults.items():
-                self._worker.complain(f"{self.flag} does not count {self._run.short(path)} as whole: {fault}")
-        if choices and sum(size_bytes for _, _, size_bytes in choices) < round.short_bytes:
-            self._worker.complain(f"{self.flag} deletes nothing: all that it may delete would not make enough room")
+                if isinstance(outcome, Spared):
+                    spared.append(outcome)
+                elif size_bytes := self._bytes_on(outcome.tree, mounts):
+                    cuts.append(outcome)
+                    sizes.append(size_bytes)
+                if len(sizes) >= _ENOUGH_CUTS and sum(sizes) >= round.short_bytes:
+                    break
+            total_bytes += sum(sizes)
+        if cuts and total_bytes < round.short_bytes:
+            self._worker.complain(f"{self._flag} deletes nothing: all that it may delete would not make enough room")
             return False
-        for cut, tree, _ in sorted(choices, key=lambda choice: _age_key(choice[0])):
+        for cut in sorted(cuts, key=_age_key):
             try:
-                self._delete(cut, tree, objections, count)
+                self._delete(cut, situation, count)
             except (InUse, Tangled, OSError) as error:
-                spared.append((cut.member.path, getattr(error, "strerror", None) or str(error)))
+                spared.append(Spared(cut.save.path, getattr(error, "strerror", None) or str(error)))
             else:
                 self._after_deleting()
                 return True
-        for path, reason in list(dict.fromkeys(spared))[:5]:
-            text = f"{self.flag} leaves {self._run.short(path)} alone: {reason}"
+        for path, reason in spared[:5]:
+            text = f"{self._flag} leaves {self._run.short(path)} alone: {reason}"
             self._worker.complain(text, key=self._spared_key(path, reason))
         if not spared:
-            what = "optimizer state" if self.spares_models else "checkpoints"
-            self._worker.complain(f"{self.flag} finds no {what} to delete beyond the newest {count}")
+            what = "optimizer state" if self._action == "thin" else "checkpoints"
+            hint = "" if self._series() else "; if the job has saved some, name them with --checkpoints GLOB"
+            self._worker.complain(f"{self._flag} finds no {what} to delete beyond the newest {count} whole{hint}")
         return False
 
     def _bytes_on(self, paths: Iterable[str], mounts: Collection[str]) -> int:
@@ -256,49 +227,54 @@ class Pruning(Remedy):
                 total += max(file.disk_bytes, 1)
         return total
 
-    def _delete(self, cut: Cut, tree: Tree, objections: Objections, count: int) -> None:
-        series, member = cut.series, cut.member
+    def _delete(self, cut: Cut, situation: RunSituation, count: int) -> None:
+        series, save, tree = cut.inspected.series, cut.save, dict(cut.tree)
         self._say_promise(series)
-        heirs = [file.path for kept in cut.staying for file in kept.files]
-        for path in heirs:
-            _sync(path)  # or a power cut could leave no whole save at all
+        kept_files = [file.path for kept in cut.staying for file in kept.files]
+        for path in kept_files:
+            sync_file(path)
             self._worker.made_progress()
-        size_bytes = bytes_of(cut)
-        text = self._report(cut, format_size(size_bytes))
+        text = self._report(cut)
         journalled = False
 
         def require_surplus() -> None:
             if self._count > count:
-                raise InUse(f"{self.flag} is now {self._count}")
+                raise InUse(f"{self._flag} is now {self._count}")
 
         def last_word() -> None:
             nonlocal journalled
             # The job's calls on names are waiting now, so nothing that it has done is still unknown.
-            fresh = objections.afresh()
             is_current = self._run.loop.catch_up(everything=False)
             require_surplus()
-            reason = fresh.against_series(series, spares_models=self.spares_models)
-            reason = reason or self._objection(fresh, cut, tree, count)
-            if reason or not (is_current and all(map(os.path.exists, heirs))):
+            reason = situation.recheck(cut)
+            if reason or not (is_current and all(map(os.path.exists, kept_files))):
                 raise InUse(reason or "the series was changed meanwhile")
             details: RemedyDetails = {"series": series.pattern, "roots": list(cut.roots)}
-            self._worker.act(self.action, member.path, size_bytes, text, details)
-            self.note_deleted(cut.roots)
+            self._worker.act(self._action, save.path, bytes_of(cut), text, details)
+            self.note_deleted(cut.roots, set(map(os.path.dirname, tree)))
             journalled = True
 
         try:
-            delete_tree(cut.roots, tree, self._quiet, last_word, require_surplus, unnoticed=self.spares_models)
+            delete_tree(cut.roots, tree, self._quiet, last_word, require_surplus, unnoticed=self._action == "thin")
         except (InUse, Tangled, OSError) as error:
             if journalled:
-                self._worker.failed(self.action, member.path, error)
+                self._worker.failed(self._action, save.path, error)
                 remaining = set(filter(os.path.lexists, cut.roots))
-                with self._deleted_lock:
+                with _DELETED_LOCK:
                     self._deleted -= remaining
             raise
         for path in tree:
             self._spilled_links.unlinked(path)
-        self._run.loop.post(partial(self._forget, self._run.mounts.holding(member.path).point, list(tree)))
+        self._run.loop.post(partial(self._forget, self._run.mounts.holding(save.path).point, list(tree)))
         self._run.say(text)
+
+    def _report(self, cut: Cut) -> str:
+        what = f"{self._run.short(cut.save.path)} ({format_size(bytes_of(cut))})"
+        if self._action == "thin":
+            return f"deleted the optimizer state of {what}, as --thin allows; its model stays"
+        others = " and the other ranks' parts" if cut.roots != cut.save.roots else ""
+        left = counted(sum(save.is_whole for save in cut.inspected.saves if save is not cut.save), "whole save")
+        return f"deleted {what}{others}, as --keep allows; {left} left"
 
     def _forget(self, mount: str, paths: list[str]) -> None:
         """The job may have used a name again since. If the mount hangs, the table finds out by itself later."""
@@ -308,19 +284,7 @@ class Pruning(Remedy):
                 self._run.files.forget(path)
 
 
-def bytes_of(cut: Cut) -> int:
-    return sum(file.size for file in cut.member.files if any(is_within(file.path, root) for root in cut.roots))
-
-
 def _age_key(cut: Cut) -> tuple[float, int]:
     """Within a series its own order holds, whatever the clocks say."""
-    position = cut.series.members.index(cut.member)
-    return max(other.written_at for other in cut.series.members[: position + 1]), position
-
-
-def _sync(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+    position = cut.inspected.saves.index(cut.save)
+    return max(other.written_at for other in cut.inspected.saves[: position + 1]), position

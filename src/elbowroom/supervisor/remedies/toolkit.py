@@ -7,9 +7,9 @@ from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.ahead import Ahead
 from elbowroom.supervisor.remedies.batches import Batches
 from elbowroom.supervisor.remedies.destinations import Destinations
-from elbowroom.supervisor.remedies.keep import Keep
 from elbowroom.supervisor.remedies.named_saves import NamedSaves
 from elbowroom.supervisor.remedies.on_full import OnFull
+from elbowroom.supervisor.remedies.pruning import Pruning
 from elbowroom.supervisor.remedies.remedy import Remedy
 from elbowroom.supervisor.remedies.reserves import Reserves
 from elbowroom.supervisor.remedies.rounds import Rounds
@@ -20,7 +20,6 @@ from elbowroom.supervisor.remedies.safety.peers import Peers
 from elbowroom.supervisor.remedies.spill import Spill
 from elbowroom.supervisor.remedies.spill_nameless import SpillNameless
 from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
-from elbowroom.supervisor.remedies.thin import Thin
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.supervisor.tracking.disks import Disks
 from elbowroom.supervisor.tracking.saves import Saves
@@ -48,8 +47,8 @@ class Toolkit:
         batches = Batches(run, worker, self.spilled_links, self.destinations, reserves.quiet)
         self.ahead = Ahead(run, disks, worker, reserves, batches, objections_for_round)
         spill = Spill(run, worker, self.spilled_links, self.destinations, reserves, batches, self.ahead)
-        self.thin = Thin(run, worker, self.spilled_links, reserves.quiet, series, self.objections, spill.settle)
-        self.keep = Keep(run, worker, self.spilled_links, reserves.quiet, series, self.objections, spill.settle)
+        shared = (run, worker, self.spilled_links, reserves.quiet, series, self.objections, spill.settle)
+        self.thin, self.keep = Pruning("thin", *shared), Pruning("delete", *shared)
         # In the order in which they are tried: those that lose nothing come first.
         self.remedies: tuple[Remedy, ...] = (
             NamedSaves(run, disks, worker, saves),

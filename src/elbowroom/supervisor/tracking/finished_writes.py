@@ -12,8 +12,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from elbowroom.checkpoints import SeenFile
-from elbowroom.checkpoints.contents import holds_data, holds_state
-from elbowroom.checkpoints.formats import is_intact
+from elbowroom.checkpoints.contents import contents_of
+from elbowroom.checkpoints.formats import is_intact, read_file
+from elbowroom.checkpoints.model import Contents
 from elbowroom.limits.procfs import OpenFile, open_files
 from elbowroom.text import is_within
 
@@ -34,9 +35,7 @@ class _Closing:
     seen_at: float
     is_doubtful: bool
     is_broken: bool = False
-    was_looked_into: bool = False
-    holds_state: bool = False
-    holds_data: bool = False
+    contents: Contents | None = None  # once they were looked at
 
 
 class FinishedWrites:
@@ -66,7 +65,7 @@ class FinishedWrites:
                 closing.is_doubtful &= now - closing.seen_at < _OUTLIVED_S
                 is_finished = not (file.cut_short or file.lost_data or file.is_unconfirmed or closing.is_broken)
                 facts = (closing.size, closing.written_at, is_finished, closing.is_doubtful)
-                seen.append(SeenFile(file.path, *facts, file.pid, closing.holds_state, closing.holds_data))
+                seen.append(SeenFile(file.path, *facts, file.pid, closing.contents or Contents()))
             else:
                 seen.append(SeenFile(file.path, file.size, file.changed_at, is_finished=False, writer=file.pid))
         self.is_waiting = len(self._closed) < len(files) or any(file.is_doubtful for file in seen)
@@ -75,15 +74,12 @@ class FinishedWrites:
     def look_inside(self, file: WrittenFile) -> bool:
         """For a save whose name leaves a doubt. Whether this has shown something new."""
         closing = self._closed.get(file)
-        if not closing or closing.was_looked_into:
+        if not closing or closing.contents is not None:
             return False
-        closing.was_looked_into = True
+        closing.contents = Contents()
         with contextlib.suppress(OSError):
-            closing.holds_state = self._mounts.call(file.mount, partial(holds_state, file.path))
-            closing.holds_data = not closing.holds_state and self._mounts.call(
-                file.mount, partial(holds_data, file.path)
-            )
-        return closing.holds_state or closing.holds_data
+            closing.contents = self._mounts.call(file.mount, lambda: contents_of(read_file(file.path).pickled))
+        return any(closing.contents)
 
     def _look_at(
         self, mount: str, files: list[WrittenFile], writing: list[OpenFile] | None, now: float

@@ -6,15 +6,15 @@ import math
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from elbowroom.checkpoints import Member, Series
+    from elbowroom.checkpoints import Checkpoint, Series
     from elbowroom.supervisor.core.files import FileTable, WrittenFile
 
 
-def files_of(member: Member, table: FileTable) -> list[WrittenFile]:
+def files_of(member: Checkpoint, table: FileTable) -> list[WrittenFile]:
     return [file for seen in member.files if (file := table.get(seen.path))]
 
 
-def gone_back_to(series: Series, table: FileTable) -> list[Member]:
+def gone_back_to(series: Series, table: FileTable) -> list[Checkpoint]:
     """The saves that the job has read although a newer one was whole by then.
 
     That leaves out a saver's own reads, a check of what was just written, and a copy to a `last` name. Before its first

@@ -10,7 +10,7 @@ from elbowroom.checkpoints import may_be_checkpoint
 from elbowroom.checkpoints.names import read_name
 
 if TYPE_CHECKING:
-    from elbowroom.checkpoints import Member, Series
+    from elbowroom.checkpoints import Checkpoint, Series
     from elbowroom.checkpoints.globs import Globs
 
 _MOST_SERIES = 1000
@@ -33,7 +33,7 @@ class Rotations:
             if len(self._removed) > _MOST_SERIES:
                 del self._removed[next(iter(self._removed))]
 
-    def is_out_of_order(self, series: Series, own: list[Member]) -> bool:
+    def is_out_of_order(self, series: Series, own: list[Checkpoint]) -> bool:
         """`own` are the members that the job wrote, since it may not know of the others."""
         if series.pattern in self._ranked:
             return True

@@ -19,7 +19,7 @@ from elbowroom.supervisor.tracking.read_backs import files_of, gone_back_to
 from elbowroom.text import is_within
 
 if TYPE_CHECKING:
-    from elbowroom.checkpoints import Member, SeenFile, Series
+    from elbowroom.checkpoints import Checkpoint, SeenFile, Series
     from elbowroom.checkpoints.globs import Globs
     from elbowroom.journal.records import DropRecord, Record, RoomAtChange, SaveRecord
     from elbowroom.supervisor.core.files import WrittenFile
@@ -45,7 +45,7 @@ _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 class _Recorded:
     mount: str
     count: int = 0
-    members: dict[tuple[int, ...], Member] = field(default_factory=dict)  # recorded as saved, and still there
+    members: dict[tuple[int, ...], Checkpoint] = field(default_factory=dict)  # recorded as saved, and still there
     file: WrittenFile | None = None
 
 
@@ -144,7 +144,7 @@ class Saves(Part):
         return may_be_checkpoint(path) or bool(self._named.save_holding(path))
 
     def _look_inside(self, found: list[Series]) -> bool:
-        """Where names leave a doubt, the oldest file may settle it. Whether one has shown something new."""
+        """Where names leave a doubt, the oldest files may settle it. Whether one has shown something new."""
         from elbowroom.checkpoints.signs import in_doubt
 
         files = [file for member in in_doubt(found) for file in files_of(member, self.run.files)[:1]]
@@ -153,7 +153,7 @@ class Saves(Part):
     def _as_the_run_knows(self, series: Series) -> Series:
         """With what no name or size shows: what `--thin` has done, and how the job rotates."""
         members = tuple(replace(m, is_whole=False) if m.path in self._thinned else m for m in series.members)
-        own = [member for member in members if any(file.writer for file in member.files)]
+        own = [member for member in members if member.is_the_jobs]
         by_job = series.is_certain and self._rotations.is_out_of_order(series, own)
         return replace(series, members=members, is_ranked=series.is_ranked or by_job, is_ranked_by_job=by_job)
 
@@ -251,7 +251,7 @@ class Saves(Part):
                 self.run.record({"k": "checkpoint", "path": None}, essential=True)
             self._journal_names_one = was_written and path is not None
 
-    def _unrecorded(self, series: Series) -> list[Member]:
+    def _unrecorded(self, series: Series) -> list[Checkpoint]:
         recorded = self._recorded[series.pattern].members if series.pattern in self._recorded else {}
         return [
             member
@@ -291,7 +291,7 @@ class Saves(Part):
             members = (member for recorded in self._recorded.values() for member in recorded.members.values())
             self._left_at = {path: self._left_at.get(path, 0.0) for member in members for path in _paths(member)}
 
-    def _count_drop(self, pattern: str, gone: list[Member], by_job: bool) -> DropRecord:
+    def _count_drop(self, pattern: str, gone: list[Checkpoint], by_job: bool) -> DropRecord:
         recorded = self._recorded[pattern]
         size_bytes = sum(recorded.members.pop(member.step).size_bytes for member in gone)
         return {
@@ -303,7 +303,7 @@ class Saves(Part):
             "by": "job" if by_job else "keep" if self.run.options.keep else "other",
         }
 
-    def _count_save(self, member: Member, series: Series, file: WrittenFile, certain: bool) -> SaveRecord:
+    def _count_save(self, member: Checkpoint, series: Series, file: WrittenFile, certain: bool) -> SaveRecord:
         recorded = self._recorded.setdefault(series.pattern, _Recorded(file.mount))
         is_staged = not member.step and recorded.file not in (None, file)
         recorded.count, recorded.file = recorded.count + 1, file
@@ -324,16 +324,17 @@ class Saves(Part):
             "certain": certain,
         }
 
-    def recorded_member(self, record: SaveRecord) -> Member | None:
+    def recorded_member(self, record: SaveRecord) -> Checkpoint | None:
         self.run.loop.assert_here()
         recorded = self._recorded.get(record["series"])
         return recorded.members.get(tuple(record["step"])) if recorded else None
 
     def _may_be_pruned(self, series: Series) -> bool:
-        """As far as can be told without the disk. Forecasts go by it when they speak of `--keep`."""
-        is_ranked = series.is_ranked_by_job or (series.is_ranked and not series.is_named)
+        """As far as can be told without the disk. `elbowroom plan` goes by it when it speaks of `--keep`."""
+        from elbowroom.checkpoints.retention import against_pattern
+
         is_followed = self.run.events_are_complete and not gone_back_to(series, self.run.files)
-        return series.is_certain and not is_ranked and is_followed
+        return is_followed and not against_pattern(series)
 
     def _room(self, mount: str, in_series: list[WrittenFile]) -> RoomAtChange:
         """The mount as it would be with only the saves recorded so far, which leaves out one that is being written."""
@@ -362,5 +363,5 @@ def _is_numbered_anew(link: Event) -> bool:
     return bool(new.numbers) and (not old.numbers or bool(old.words & {"tmp", "temp"}))
 
 
-def _paths(member: Member) -> list[str]:
+def _paths(member: Checkpoint) -> list[str]:
     return [*member.roots, *(file.path for file in member.files)]

@@ -25,13 +25,13 @@ from elbowroom.supervisor.client import RunClient
 from elbowroom.text import counted, is_within
 
 if TYPE_CHECKING:
-    from elbowroom.checkpoints import Member, Series
+    from elbowroom.checkpoints import Checkpoint, Series
     from elbowroom.fileops.delete import Tree
     from elbowroom.journal.records import Start
     from elbowroom.protocol.messages import CensusReply, Offer, Refusal, SeriesCensus
     from elbowroom.supervisor.core.run import Run
 
-    Judge = Callable[[Series, Member, Tree], str | None]  # why a save may not be deleted
+    Judge = Callable[[Series, Checkpoint, Tree], str | None]  # why a save may not be deleted
     from elbowroom.supervisor.tracking.saves import Saves
 
 _MOST_BYTES = 100_000  # it has to fit in one packet
@@ -133,14 +133,14 @@ class Peers:
                     return f"{peer.label} is still writing its part of {self._run.short(member.path)}"
         return None
 
-    def _save_holding(self, path: str) -> tuple[Series | None, Member | None]:
+    def _save_holding(self, path: str) -> tuple[Series | None, Checkpoint | None]:
         for series in self._series():
             for member in series.members:
                 if any(is_within(path, root) for root in member.roots):
                     return series, member
         return None, None
 
-    def against_deleting(self, series: Series, member: Member, keep: int, *, alone: bool = False) -> str | None:
+    def against_deleting(self, series: Series, member: Checkpoint, keep: int, *, alone: bool = False) -> str | None:
         """A save is worth only as much as its slowest rank has written of it. With `alone`, the others' parts stay."""
         heirs = [later for later in series.members[series.members.index(member) + 1 :] if later.is_whole]
         ended = [peer for seen, peer in self._ended if seen > member.written_at]
@@ -157,12 +157,12 @@ class Peers:
                         return f"{peer.label} keeps its part: {reason}"
         return None
 
-    def offered(self, series: Series, member: Member) -> set[str]:
+    def offered(self, series: Series, member: Checkpoint) -> set[str]:
         """The files and folders of a save that other supervisors created, and would delete themselves."""
         offers = (offer for peer in self._live for own in _counterparts(peer, series) for offer in own["offers"])
         return {path for offer in offers if _has(series, member, [offer["step"]]) for path in offer["paths"]}
 
-    def parts_beside(self, series: Series, member: Member) -> list[str]:
+    def parts_beside(self, series: Series, member: Checkpoint) -> list[str]:
         """What they offer of a save that has a file or folder for each rank. It goes together with our part."""
         if not self._live:
             return []
@@ -185,7 +185,7 @@ def _counterparts(peer: _Peer, series: Series) -> Iterator[SeriesCensus]:
     return (own for own in peer.census["series"] if re.sub(r"[\d*]+", "*", own["pattern"]) == shape)
 
 
-def _has(series: Series, member: Member, steps: Sequence[Sequence[int]]) -> bool:
+def _has(series: Series, member: Checkpoint, steps: Sequence[Sequence[int]]) -> bool:
     """Whether one of another supervisor's steps is this save's. A number that never changes here may be our rank."""
     count = len(member.step)
     changing = [at for at in range(count) if len({other.step[at : at + 1] for other in series.members}) > 1]
@@ -241,7 +241,7 @@ def _describe(run: Run, series: Series, judge: Judge | None) -> SeriesCensus:
     }
 
 
-def _own_paths(run: Run, member: Member) -> list[str]:
+def _own_paths(run: Run, member: Checkpoint) -> list[str]:
     paths = {file.path for file in member.files if run.files.get(file.path)}
     for file in member.files:
         folder = os.path.dirname(file.path)
@@ -251,16 +251,15 @@ def _own_paths(run: Run, member: Member) -> list[str]:
     return sorted(paths)
 
 
-def _own_optimizer_files(run: Run, member: Member) -> list[str]:
+def _own_optimizer_files(run: Run, member: Checkpoint) -> list[str]:
     with contextlib.suppress(OSError):
-        found = run.loop.on_mount(
-            run.mounts.holding(member.path).point, partial(inspect_save, member.roots, watched_since=run.started)
-        )
+        inspect = partial(inspect_save, member.roots, watched_since=run.started, was_watched=member.is_the_jobs)
+        found = run.loop.on_mount(run.mounts.holding(member.path).point, inspect)
         return [path for path in found.optimizer_files if run.files.get(path)]
     return []
 
 
-def _why_spared(run: Run, series: Series, member: Member, paths: list[str], judge: Judge) -> str | None:
+def _why_spared(run: Run, series: Series, member: Checkpoint, paths: list[str], judge: Judge) -> str | None:
     def ask() -> str | None:
         tree = {path: os.lstat(path) for path in paths}
         return judge(series, member, tree)

@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from elbowroom.checkpoints import Member, Series
-from elbowroom.checkpoints.names import read_name
+from elbowroom.checkpoints.formats import read_file
+from elbowroom.checkpoints.model import Checkpoint, Series
+from elbowroom.checkpoints.names import is_chosen
+from elbowroom.checkpoints.peeking import start_of
 from elbowroom.text import is_within
 from elbowroom.units import MIB
 
-_CHOSEN = re.compile(r"(?<![a-z])(?:best|last|latest|final)|(?<=[a-z])(?:Best|Last|Final)|^BEST|BEST$", re.ASCII)
 _STATE_FILE = re.compile(r"best|last|latest|final|^checkpoint$|\.(?:json|ya?ml)$", re.IGNORECASE)
 _STATE_BYTES = 64 * MIB  # the Trainer's state holds its whole log
 _PLAIN_BYTES = MIB
@@ -21,42 +22,10 @@ _ANY_STEP = re.compile(_STEP, re.IGNORECASE)
 _BEST_STEP = re.compile(rb"""best[\w ]{0,20}(?:["']:\s*\{[^{}]{0,200}?)?""" + _STEP, re.IGNORECASE)
 
 
-def is_named_as_chosen(member: Member, series: Series | None = None) -> bool:
-    """A file that the next save holds too, such as DeepSpeed's `latest`, singles out none, unless it says `best`."""
-    inner = {os.path.basename(file.path) for file in member.files}
-    if series and any(map(_is_chosen, inner)):
-        later = series.members[series.members.index(member) + 1 :]
-        shared = {os.path.basename(file.path) for other in later for file in other.files}
-        inner = {name for name in inner if name not in shared or "best" in name.lower()}
-    names = [*map(os.path.basename, member.roots), *inner]
-    parent = os.path.basename(os.path.dirname(member.path)).lower()
-    return any(map(_is_chosen, names)) or parent.startswith("best") or parent in ("last", "latest", "final")
-
-
-def _is_chosen(name: str) -> bool:
-    return bool(_CHOSEN.search(name) or _CHOSEN.search(name.lower()))
-
-
-def has_extreme_score(series: Series, member: Member) -> bool:
-    """By any metric in its name, of which nothing says whether more is better."""
-    scores = [read_name(os.path.basename(other.path)).scores for other in series.members]
-    for at, score in enumerate(read_name(os.path.basename(member.path)).scores):
-        rivals = [each[at] for each in scores if len(each) > at]
-        if min(rivals) < max(rivals) and score in (min(rivals), max(rivals)):
-            return True
-    return False
-
-
-def hides_the_best(member: Member) -> bool:
-    """Lightning's `save_weights_only` leaves out the callbacks, and with them which save is the best."""
-    pickled = _state_in(member.path) if member.path.endswith(".ckpt") else b""
-    return b"pytorch-lightning_version" in pickled and b"lr_schedulers" not in pickled
-
-
 class Pointers:
-    """What lies around one series now. `links` are symlinks that the job is known to have made, anywhere."""
+    """What lies around one series now. `links` are further symlinks, from anywhere."""
 
-    def __init__(self, series: Series, links: Iterable[str]) -> None:
+    def __init__(self, series: Series, links: Iterable[str], newest_whole: Checkpoint | None) -> None:
         folders = {os.path.dirname(root) for member in series.members for root in member.roots}
         saves = {root for member in series.members for root in member.roots}
         beside = [entry for folder in folders for entry in _entries(folder) if entry.path not in saves]
@@ -75,17 +44,16 @@ class Pointers:
                 if not is_within(link, hop):
                     self._links.setdefault(hop, link)
 
-        newest = [*[member for member in series.members if member.is_whole][-1:], series.members[-1]]
+        newest = [newest_whole or series.members[-1], series.members[-1]]
         own = {file.path for member in newest for file in member.files} | {member.path for member in newest}
         paths = own | {entry.path for entry in near if entry.path in own or _STATE_FILE.search(entry.name)}
         self._states = {path: text for path in sorted(paths) if (text := _state_in(path))}
         self._numbers = {path: _numbers_in(path, text) for path, text in self._states.items()}
 
-    def to(self, member: Member) -> str | None:
-        """The path of something that points to it."""
-        for root in member.roots:
-            if root in self._links:
-                return self._links[root]
+    def link_to(self, member: Checkpoint) -> str | None:
+        return next((self._links[root] for root in member.roots if root in self._links), None)
+
+    def file_naming(self, member: Checkpoint) -> str | None:
         for root in member.roots:
             if os.path.lexists(metrics := os.path.join(root, "metrics", "metrics")):  # orbax is tracking the best
                 return metrics
@@ -110,7 +78,7 @@ def _numbers_in(path: str, text: bytes) -> set[int]:
     return {int(number[:30]) for number in numbers}
 
 
-def _has_step(stem: bytes, member: Member) -> bool:
+def _has_step(stem: bytes, member: Checkpoint) -> bool:
     return not stem.isdigit() and all(b"%d" % number in stem for number in member.step)
 
 
@@ -123,7 +91,7 @@ def _entries(folder: str, most: int = _MOST_ENTRIES) -> list[os.DirEntry[str]]:
 
 
 def _may_hold_links(entry: os.DirEntry[str]) -> bool:
-    return entry.is_dir(follow_symlinks=False) and bool(_CHOSEN.search(entry.name.lower()))
+    return entry.is_dir(follow_symlinks=False) and is_chosen(entry.name)
 
 
 def _hops(link: str) -> Iterator[str]:
@@ -138,27 +106,16 @@ def _hops(link: str) -> Iterator[str]:
 def _state_in(path: str) -> bytes:
     """The part of a file in which a framework may name other checkpoints."""
     name = os.path.basename(path)
+    if name.endswith(".ckpt"):  # Lightning pickles best_model_path and best_k_models
+        return lightning_pickle(path)
+    limit = _STATE_BYTES if name == "trainer_state.json" else _PLAIN_BYTES
     with contextlib.suppress(OSError):
-        if name.endswith(".ckpt") and os.path.isdir(path):  # sharded
-            return _pickle_in(os.path.join(path, "meta.pt"))
-        if not os.path.isfile(path):
-            return b""
-        if name.endswith(".ckpt"):  # Lightning pickles best_model_path and best_k_models; the pickle is never run
-            return _pickle_in(path)
-        limit = _STATE_BYTES if name == "trainer_state.json" else _PLAIN_BYTES
         if _STATE_FILE.search(name) and os.path.getsize(path) <= limit:
-            with open(path, "rb") as file:
-                # TensorFlow also lists every save that it has not yet rotated out, which singles out none.
-                return b"".join(line for line in file if not line.startswith(b"all_model_checkpoint_"))
+            # TensorFlow also lists every save that it has not yet rotated out, which singles out none.
+            return re.sub(rb"(?m)^all_model_checkpoint_.*", b"", start_of(path, limit))
     return b""
 
 
-def _pickle_in(path: str) -> bytes:
-    import zipfile
-
-    with contextlib.suppress(zipfile.BadZipFile, RuntimeError, EOFError), zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            if name.endswith("/data.pkl"):
-                with archive.open(name) as pickled:
-                    return pickled.read(_STATE_BYTES)
-    return b""
+def lightning_pickle(path: str) -> bytes:
+    """A sharded save keeps it in a file of its own."""
+    return read_file(os.path.join(path, "meta.pt") if os.path.isdir(path) else path).pickled
