@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from elbowroom.fileops.reserve import Reserve
 from elbowroom.limits.caches import known_caches
 from elbowroom.limits.mounts import SHM, Mount, room_at, usable_bytes
+from elbowroom.units import GIB
 
 if TYPE_CHECKING:
     from elbowroom.supervisor.core.held_call import HeldCall
@@ -27,14 +28,15 @@ _LONGEST_PAUSE_S = 10.0  # for a swap that hangs
 _WRITES_S = 2.0  # for writes under way to end; their process may have been stopped or killed
 _NAMES_S = 0.01  # an open can block for good, so calls on names are not counted; this is for those under way
 _FREEING_S = (0.005, 0.02, 0.1)  # xfs, btrfs and ext4 hand freed room back a moment later
-_SPARE_RESERVES = 16  # without a flag, a reserve is taken only where it is a small part of what is free
+_SPARE_RESERVES = 4  # without a flag, a reserve is taken only where this many would fit
 _BLOCK_BYTES = 8192  # the end of a file may have room in a block that it already has
-_RETRY_S = 5.0
+_RETRY_S = 1.0
+_NEARLY_FULL = 0.1  # of a disk is free
 _MOST_WORDS = 50
 
 
 class Reserves:
-    """A run without flags has them too: by the time of `elbowroom room --spill` there is no room to make one.
+    """Without `--spill`, a disk gets one once it is nearly full: by the time of `room --spill` there is no room for it.
 
     The service thread decides where one is wanted. Only the worker takes and releases them.
     """
@@ -96,10 +98,19 @@ class Reserves:
             reserve.take(folder, older if may_name else None)
         elif not mount.is_remote:
             with contextlib.suppress(OSError):
-                room = room_at(folder)
-                inodes = _SPARE_RESERVES if room.free_inodes is None else room.free_inodes
-                if min(room.free_bytes // reserve.size_bytes, inodes) >= _SPARE_RESERVES:
+                if self._is_nearly_full(mount, folder, reserve):
                     reserve.take(folder)
+
+    def _is_nearly_full(self, mount: Mount, folder: str, reserve: Reserve) -> bool:
+        """Until then there is none, since an open file keeps the job from unmounting the disk, and shows in `df`."""
+        from elbowroom.limits.suggest import writable_bytes
+
+        room, free_bytes = room_at(folder), writable_bytes(folder)
+        free_inodes = _SPARE_RESERVES if room.free_inodes is None else room.free_inodes
+        if min(free_bytes // reserve.size_bytes, free_inodes) < _SPARE_RESERVES:
+            return False
+        _, run_bytes = self._run.files.totals(mount.point)
+        return free_bytes < min(room.total_bytes * _NEARLY_FULL, max(GIB, run_bytes))
 
     def give_back(self, hold: HeldCall) -> bool:
         """Whether it is handing the reserve to a call that might fit with it: nobody asked for that room to be kept."""
