@@ -88,10 +88,13 @@ def explain_gpu(journal: Journal, from_text: Verdict) -> Verdict:
         f" {format_size(error['total_bytes'])}, while its tensors held {format_size(error['allocated_bytes'])}"
     )
     no_rescue, rescue_fix = _why_no_rescue(error, reports)
+    place = f"GPU {error['gpu']} ran out of memory{when}"
+    # torch's message counts the host RAM as the card's, which misleads whoever reads only that.
+    unexplained = place if describe_rescue(reports) else from_text.summary
     return replace(
         from_text,
         pattern=pattern or from_text.pattern,
-        summary=f"GPU {error['gpu']} ran out of memory{when}: {why}" if why else from_text.summary,
+        summary=f"{place}: {why}" if why else unexplained,
         evidence=[figures, *filter(None, [no_rescue, card and _describe_others(card)])],
         fixes=[*(fixes or from_text.fixes)[: 2 if rescue_fix else 3], *filter(None, [rescue_fix])],
     )

@@ -79,6 +79,7 @@ class Shortages:
     """Tells a shortage that lasts from a spike, which is cheaper to meet each time it comes."""
 
     _WINDOW_STEPS = 12
+    _SMALL_BYTES = 256 << 20
 
     def __init__(self) -> None:
         self._recent = []  # type: list[tuple[int, int]]
@@ -86,11 +87,9 @@ class Shortages:
     def lasting_bytes(self, step: int, short_bytes: int, is_lasting: bool) -> int:
         """How much should leave the card for good after this short step; 0 for a spike."""
         self._recent = [pair for pair in self._recent if step - pair[0] < self._WINDOW_STEPS] + [(step, short_bytes)]
-        if len(self._recent) < (2 if is_lasting else 3):
-            return 0
-        least_bytes = min(size for _, size in self._recent)
-        self._recent = []
-        return least_bytes
+        if is_lasting and short_bytes <= self._SMALL_BYTES:
+            return short_bytes
+        return min(size for _, size in self._recent) if len(self._recent) >= (2 if is_lasting else 3) else 0
 
 
 class Outlived:
@@ -115,6 +114,16 @@ class Outlived:
                 surplus[block[1]] -= 1
                 outlived.append(block)
         return outlived
+
+
+def first_bytes(blocks: "Iterable[tuple[int, int]]", wanted_bytes: int) -> "list[tuple[int, int]]":
+    """The lowest parts of the blocks, as (address, size), that add up to at least so much."""
+    parts = []
+    for address, size in sorted(blocks):
+        if wanted_bytes > 0:
+            parts.append((address, min(size, -(-wanted_bytes // GRAIN) * GRAIN)))
+            wanted_bytes -= size
+    return parts
 
 
 def whole_grains(blocks: "Iterable[tuple[int, int]]") -> "list[tuple[int, int]]":

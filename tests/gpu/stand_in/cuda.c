@@ -188,7 +188,7 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active)
 }
 int cuStreamCreate(u64 *stream)
 {
-    return *stream = 77, 0;
+    return *stream = 64, 0;
 }
 
 #define SUCCEEDS(name)                                                                                                 \
