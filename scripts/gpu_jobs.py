@@ -320,7 +320,8 @@ if __name__ == "__main__":
     name, arguments = sys.argv[1], json.loads(sys.argv[2]) if sys.argv[2:] else {}
     importlib.import_module(_IMPORTS.get(name, "torch._dynamo"))
     torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    if hasattr(torch.utils, "deterministic"):  # since 2.2
+        torch.utils.deterministic.fill_uninitialized_memory = False
     torch.manual_seed(0)
     ask("ready")  # imports overlap, and the card is used in turn
     ask("result", json.dumps(globals()[name](**arguments)))

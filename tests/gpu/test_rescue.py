@@ -23,6 +23,24 @@ def test_a_spike_is_rescued_and_what_survives_it_comes_back(either_allocator, el
     assert elbowroom.journal().last("gpu_job")["host_bytes"] == 0
 
 
+def test_another_thread_loses_no_write_while_its_tensor_moves(card):
+    card.run("""
+        from concurrent.futures import ThreadPoolExecutor
+        from ctypes import byref, c_int, c_void_p
+
+        optimizer, stop = warmed_up(4000), c_int(0)
+        held, total = Tensor(4000), Tensor(100)
+        adding = ThreadPoolExecutor().submit(torch.cuda.calls.keep_adding, c_void_p(total.data_ptr()), byref(stop))
+        while not total.marks()[0]:
+            time.sleep(0.001)
+        del held
+        while total.host_mib():
+            optimizer.step()
+        stop.value = 1
+        assert adding.result() == total.marks()[0]
+    """)
+
+
 def test_a_job_that_copes_by_freeing_its_cache_is_left_alone(either_allocator):
     job = either_allocator.run("""
         optimizer = warmed_up(3000)

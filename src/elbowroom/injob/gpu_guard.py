@@ -158,6 +158,8 @@ class Guard:
         self._stepped_at = now
         if is_aided:
             self._judge(now)
+        elif self._phase in ("rescued", "lasting"):  # a whole step has needed no help
+            self._enter("roomy")
         if now >= self._report_due:
             self._report(is_between_steps=bool(optimizer))
 
@@ -218,8 +220,6 @@ class Guard:
             self.update_permission()
             self._enter("gave-up")
             torch.cuda.empty_cache()
-        elif not (state.is_short or state.host_bytes):
-            self._enter("roomy")
         elif self._placement.is_lasting and self._phase != "lasting":
             self._enter("lasting")
 

@@ -128,7 +128,7 @@ class Placement:
             self._streams[device] = torch.cuda.ExternalStream(self._library.new_stream(device), device)
         tensors = [value for state in optimizer.state.values() for value in state.values() if _address(value)]
         torch.cuda.synchronize(device)
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+        with contextlib.suppress(RuntimeError):  # no room, or a storage that torch did not allocate
             for tensor in sorted(tensors, key=_address):  # neighbours, so that whole segments come free
                 is_aside = any(0 <= tensor.data_ptr() - start < size for start, size in self._aside)
                 if tensor.device.index == device and _is_plain(tensor) and not is_aside:
@@ -172,9 +172,8 @@ def _address(value: "Any") -> int:
 
 
 def _is_plain(tensor: "Any") -> bool:
-    """Whether it has a storage of some size to itself, which torch allocated."""
-    storage = tensor.untyped_storage()
-    return bool(storage.nbytes() == tensor.nbytes >= 1 << 20 and storage.resizable())
+    """Whether it has a storage of some size to itself."""
+    return bool(tensor.untyped_storage().nbytes() == tensor.nbytes >= 1 << 20)
 
 
 def _copy_to_stream(tensor: "Any", stream: "Any") -> None:

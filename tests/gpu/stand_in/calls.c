@@ -54,3 +54,14 @@ int execute_plan(void)
 {
     return cudnnBackendExecute();
 }
+
+/* Another thread's operations, which add to `sum` until `stop` is set. Returns how many it made. */
+int keep_adding(volatile u64 *sum, volatile int *stop)
+{
+    int count = 0;
+    for (; !*stop; count++) {
+        call_get_device();
+        ++*sum;
+    }
+    return count;
+}

@@ -50,9 +50,7 @@ class Tensor:
         pass
 
     def untyped_storage(self):
-        return SimpleNamespace(
-            data_ptr=self.data_ptr, nbytes=lambda: self.nbytes, resizable=lambda: True, resize_=self._resize
-        )
+        return SimpleNamespace(data_ptr=self.data_ptr, nbytes=lambda: self.nbytes, resize_=self._resize)
 
     def _resize(self, size):
         marks, old, self._segment = self.marks(), self._segment, cuda.allocate(size)
