@@ -43,7 +43,6 @@ struct access {
 };
 
 #define DRIVER_FUNCTIONS(X)                                                                                            \
-    X(cuCtxGetDevice, (int *))                                                                                         \
     X(cuCtxPopCurrent_v2, (void **))                                                                                   \
     X(cuCtxPushCurrent_v2, (void *))                                                                                   \
     X(cuCtxSynchronize, (void))                                                                                        \
@@ -65,7 +64,7 @@ struct access {
     X(cuMemRelease, (uint64_t))                                                                                        \
     X(cuMemSetAccess, (uint64_t, uint64_t, const struct access *, uint64_t))                                           \
     X(cuMemUnmap, (uint64_t, uint64_t))                                                                                \
-    X(cuMemcpyDtoD_v2, (uint64_t, uint64_t, uint64_t))                                                                 \
+    X(cuMemcpy, (uint64_t, uint64_t, uint64_t))                                                                        \
     X(cuStreamCreate, (void **, unsigned))
 
 struct driver {

@@ -59,6 +59,13 @@ static void note_rescue(int device)
     state.rescues++;
 }
 
+static int current_device(void)
+{
+    int device = 0;
+    real.cudaGetDevice(&device);
+    return device;
+}
+
 static bool is_making_pieces(void)
 {
     return state.is_short && state.may_rescue;
@@ -70,7 +77,7 @@ static int hook_malloc(uint64_t *address, uint64_t size)
     failed_block_size = 0;
     int result;
     if (is_making_pieces()) {
-        *address = make_block(size, SPARE_CARD);
+        *address = make_block(size, current_device(), SPARE_CARD);
         result = *address ? CUDA_OK : CUDA_OUT_OF_MEMORY;
     } else {
         result = real.cudaMalloc(address, size);
@@ -85,13 +92,11 @@ static int hook_malloc(uint64_t *address, uint64_t size)
     if (!may_use_host(size)) {
         return result;
     }
-    *address = make_block(size, SPARE_CARD_THEN_HOST);
+    *address = make_block(size, current_device(), SPARE_CARD_THEN_HOST);
     if (!*address) {
         return real.cudaMalloc(address, size); /* the card's reserve may yet do */
     }
-    int device = 0;
-    driver.cuCtxGetDevice(&device);
-    note_rescue(device);
+    note_rescue(current_device());
     real.cudaGetLastError(); /* clears it, or the next kernel would be blamed */
     return CUDA_OK;
 }

@@ -231,10 +231,9 @@ static uint64_t make_pinned_block(uint64_t size)
     return address;
 }
 
-uint64_t make_block(uint64_t size, enum source source)
+uint64_t make_block(uint64_t size, int device, enum source source)
 {
-    int device;
-    if (size > INT64_MAX || driver.cuCtxGetDevice(&device) != CUDA_OK) {
+    if (size > INT64_MAX || !enter_device(device)) {
         return 0;
     }
     size = (size + GRAIN - 1) / GRAIN * GRAIN;
@@ -244,6 +243,7 @@ uint64_t make_block(uint64_t size, enum source source)
         address = make_pinned_block(size);
     }
     pthread_mutex_unlock(&lock);
+    leave_device(device);
     return address;
 }
 
@@ -253,7 +253,7 @@ bool free_block(uint64_t address)
     const struct piece *piece = find(address);
     if (piece) {
         bool is_reserved = piece->handle != 0;
-        driver.cuCtxSynchronize(); /* as cudaFree does, on which torch relies */
+        synchronize_devices(); /* as cudaFree does, on which torch relies */
         uint64_t size = discard_all(address);
         if (is_reserved) {
             driver.cuMemAddressFree(address, size);
@@ -412,7 +412,7 @@ static bool copy_to_parts(const struct piece *piece, const struct move *move)
     }
     bool is_copied = false;
     if (map_parts(move->parts, move->count, scratch)) {
-        is_copied = driver.cuMemcpyDtoD_v2(scratch, piece->address, piece->size) == CUDA_OK;
+        is_copied = driver.cuMemcpy(scratch, piece->address, piece->size) == CUDA_OK;
         is_copied &= driver.cuCtxSynchronize() == CUDA_OK;
         unmap_parts(move->parts, move->count, scratch);
     }

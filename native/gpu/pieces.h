@@ -25,7 +25,7 @@ struct range {
 void use_board(int64_t *words, int slot);
 
 /* 0 when there is no room. */
-uint64_t make_block(uint64_t size, enum source source);
+uint64_t make_block(uint64_t size, int device, enum source source);
 /* False for an address that is no block of ours. */
 bool free_block(uint64_t address);
 

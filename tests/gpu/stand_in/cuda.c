@@ -105,7 +105,7 @@ int cuMemUnmap(u64 address, u64 size)
     return mmap((void *)address, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED;
 }
 
-int cuMemcpyDtoD_v2(u64 to, u64 from, u64 size)
+int cuMemcpy(u64 to, u64 from, u64 size)
 {
     for (u64 done = 0; done < size; done += GRAIN) {
         *(u64 *)(to + done) = *(u64 *)(from + done);
@@ -163,10 +163,6 @@ int cudaGetLastError(void)
 }
 
 int cudaGetDevice(int *device)
-{
-    return *device = 0;
-}
-int cuCtxGetDevice(int *device)
 {
     return *device = 0;
 }
