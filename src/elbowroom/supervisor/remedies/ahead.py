@@ -34,7 +34,7 @@ class Ahead:
         self._objections = objections
         self.were_short: set[str] = set()
 
-    def make_room(self, mount: str, need_bytes: int, *, is_sure: bool = False) -> None:
+    def make_room(self, mount: str, need_bytes: int) -> None:
         """Until `need_bytes` are free."""
         self._worker.assert_here()
         if mount not in self.were_short or self._worker.is_stopping or not self._run.loop.catch_up():

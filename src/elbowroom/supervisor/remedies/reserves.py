@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import math
 import os
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -72,9 +71,6 @@ class Reserves:
     def missing_bytes(self, point: str) -> int:
         """What a spill has to free besides, so that the next one is possible too."""
         return self._reserves[point].missing_bytes if point in self._reserves else 0
-
-    def regain(self, holds: Collection[HeldCall]) -> float:
-        return math.inf
 
     def take_early(self, command: list[str]) -> None:
         """Where the job is likely to write, since it can fill a nearly full mount before its first event is read."""
