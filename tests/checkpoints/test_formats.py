@@ -21,6 +21,8 @@ from elbowroom.checkpoints.contents import contents_of, tensor_names
 from elbowroom.checkpoints.formats import is_intact, read_file
 from elbowroom.checkpoints.inspection import inspect_save
 
+pytestmark = pytest.mark.slow
+
 RECORD_STARTS = (b"PK\3\4", b"\x28\xb5\x2f\xfd", b"\x0c\xdb\x20\xde")
 RANDOM_CUTS, FLIPS = 25, 40
 
