@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from elbowroom.limits.mounts import Mount
-from elbowroom.supervisor.remedies.safety.protected import CACHE, ProtectedPlaces, cache_obstacle
+from elbowroom.supervisor.core.protected import CACHE, ProtectedPlaces, cache_obstacle
 from support.hub import COMMIT, Hub
 from support.spilling import contents, job, links
 

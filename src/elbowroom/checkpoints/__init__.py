@@ -3,6 +3,4 @@
 from elbowroom.checkpoints.model import Checkpoint, SeenFile, Series
 from elbowroom.checkpoints.series import may_be_checkpoint, newest_whole, recognise
 
-Member = Checkpoint
-
-__all__ = ["Checkpoint", "Member", "SeenFile", "Series", "may_be_checkpoint", "newest_whole", "recognise"]
+__all__ = ["Checkpoint", "SeenFile", "Series", "may_be_checkpoint", "newest_whole", "recognise"]

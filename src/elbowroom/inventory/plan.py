@@ -17,7 +17,7 @@ from elbowroom.inventory.listing import Inventory
 from elbowroom.inventory.users import User
 from elbowroom.inventory.walk import room_taken
 from elbowroom.limits.mounts import read_mounts
-from elbowroom.supervisor.remedies.safety.protected import ProtectedPlaces, has_database_journal
+from elbowroom.supervisor.core.protected import ProtectedPlaces, has_database_journal
 from elbowroom.text import is_within
 from elbowroom.units import KIB
 

@@ -366,7 +366,7 @@ def _forecasts(run: Run, disks: Disks, holds: Holds, remedies: Remedies | None) 
 
     if not remedies:
         return Forecasts(run, disks, holds)
-    return Forecasts(run, disks, holds, remedies.make_room_ahead, remedies.will_prune, remedies.would_act)
+    return Forecasts(run, disks, holds, remedies.make_room_ahead, remedies.would_prune, remedies.would_spill)
 
 
 def _memory(run: Run, disks: Disks) -> Memory:

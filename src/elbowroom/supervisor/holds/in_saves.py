@@ -11,7 +11,7 @@ from elbowroom.supervisor.tracking.file_groups import group_files
 from elbowroom.text import counted, is_within
 
 if TYPE_CHECKING:
-    from elbowroom.checkpoints import Member, Series
+    from elbowroom.checkpoints import Checkpoint, Series
 
 
 class Share(NamedTuple):
@@ -50,7 +50,7 @@ def rest_of_save_bytes(path: str, all_series: Sequence[Series], saved_bytes: Map
     return 0
 
 
-def _is_part_of(path: str, member: Member) -> bool:
+def _is_part_of(path: str, member: Checkpoint) -> bool:
     return any(is_within(path, root) for root in member.roots)
 
 

@@ -36,11 +36,11 @@ class Forecasts(Part):
         disks: Disks,
         holds: Holds,
         make_room: Callable[[str, int], None] | None = None,
-        will_prune: Callable[[str], tuple[bool, bool]] = lambda pattern: (False, False),
+        would_prune: Callable[[str], tuple[bool, bool]] = lambda pattern: (False, False),
         would_spill: Callable[[str], bool] = lambda mount: False,
     ) -> None:
         """`make_room` takes a mount and the bytes that its next save needs."""
-        self._make_room, self._will_prune, self._would_spill = make_room, will_prune, would_spill
+        self._make_room, self._would_prune, self._would_spill = make_room, would_prune, would_spill
         self._prepared: dict[str, tuple[str, int]] = {}  # by mount: the save after which room was last asked for
         self.run = run
         self._disks, self._holds = disks, holds
@@ -139,7 +139,7 @@ class Forecasts(Part):
     def _advice(self, found: Outlook) -> str:
         options, main = self.run.options, found.trend.main
         is_piling_up = main and main.is_numbered and (main.limit is None or main.limit > 1)
-        can_thin, can_keep = self._will_prune(main.pattern) if main and is_piling_up else (False, False)
+        can_thin, can_keep = self._would_prune(main.pattern) if main and is_piling_up else (False, False)
         can_spill = found.resource == "disk" and self._would_spill(found.mount)  # a link takes an inode too
         if options.observe:
             return "make room before then: under --observe the job gets the error"

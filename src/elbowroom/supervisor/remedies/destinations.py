@@ -16,9 +16,9 @@ from elbowroom.fileops.swap import NO_ROOM
 from elbowroom.limits.mounts import Mount, mount_of, read_mounts
 from elbowroom.limits.platform import short_lived
 from elbowroom.limits.suggest import folder_obstacle, writable_bytes
+from elbowroom.supervisor.core.protected import cache_obstacle
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.reserves import Reserves
-from elbowroom.supervisor.remedies.safety.protected import cache_obstacle
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.text import counted, is_within
 from elbowroom.units import KIB, format_size

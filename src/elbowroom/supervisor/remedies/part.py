@@ -146,10 +146,10 @@ class Remedies(Part):
         if self.is_on and self._toolkit and self.run.options.spill:
             self._worker.submit(partial(self._toolkit.ahead.make_room, mount, need_bytes))
 
-    def will_prune(self, pattern: str) -> tuple[bool, bool]:
+    def would_prune(self, pattern: str) -> tuple[bool, bool]:
         """Whether `--thin` and `--keep` would delete from a series, once it has saves enough."""
         from elbowroom.checkpoints.retention import Action, Spared
-        from elbowroom.supervisor.remedies.pruning_advice import dry_run
+        from elbowroom.supervisor.remedies.dry_run import dry_run
 
         def would_cut(series: Series, action: Action) -> bool:
             try:
@@ -167,7 +167,7 @@ class Remedies(Part):
             return False  # a link takes an inode too
         if self.run.options.spill:
             return True  # the remedy is about to be asked in earnest, and says itself why not
-        from elbowroom.supervisor.remedies.outlook import would_spill
+        from elbowroom.supervisor.remedies.dry_run import would_spill
 
         mount = short["mount"]
         asked_at, answer = self._can_spill.get(mount, (-math.inf, False))
@@ -177,9 +177,9 @@ class Remedies(Part):
             self._can_spill[mount] = (time.monotonic(), answer)
         return answer
 
-    def would_act(self, mount: str) -> bool:
+    def would_spill(self, mount: str) -> bool:
         """Whether `--spill` would move a file from a mount, if it were given."""
-        from elbowroom.supervisor.remedies.outlook import would_spill
+        from elbowroom.supervisor.remedies.dry_run import would_spill
 
         return would_spill(self.run, self._objections(), mount, 1)
 

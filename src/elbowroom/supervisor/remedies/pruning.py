@@ -19,7 +19,7 @@ from elbowroom.fileops.swap import Tangled
 from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
-from elbowroom.supervisor.remedies.pruning_advice import bytes_of, count_for, dry_run
+from elbowroom.supervisor.remedies.dry_run import bytes_of, count_for, dry_run
 from elbowroom.supervisor.remedies.remedy import Remedy, Round
 from elbowroom.supervisor.remedies.safety.objections import Objections
 from elbowroom.supervisor.remedies.safety.situation import RunSituation

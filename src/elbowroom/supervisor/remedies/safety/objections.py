@@ -6,11 +6,11 @@ import stat
 from elbowroom.fileops.claim import users_of
 from elbowroom.limits.procfs import open_files
 from elbowroom.supervisor.core.held_call import HeldCall
+from elbowroom.supervisor.core.protected import CACHE, ProtectedPlaces, has_database_journal
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.safety.best_saves import BestSaves
 from elbowroom.supervisor.remedies.safety.job_links import JobLinks
 from elbowroom.supervisor.remedies.safety.peers import Peers
-from elbowroom.supervisor.remedies.safety.protected import CACHE, ProtectedPlaces, has_database_journal
 from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
 
 _OTHER_PATHS = "a part of the job has mounts of its own"

@@ -1,5 +1,7 @@
-"""Dry runs of `--keep` and `--thin`, so that what is announced or advised is what would be done."""
+"""Dry runs of the remedies, so that what is announced or advised is what would be done."""
 
+import contextlib
+import heapq
 import os
 import shlex
 from collections.abc import Iterable
@@ -7,13 +9,14 @@ from itertools import islice
 
 from elbowroom.checkpoints import Series, may_be_checkpoint
 from elbowroom.checkpoints.retention import FLAGS, Action, Cut, Spared, plan
+from elbowroom.limits.procfs import DELETED
 from elbowroom.supervisor.core.held_call import HeldCall
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
 from elbowroom.supervisor.remedies.safety.objections import Objections
 from elbowroom.supervisor.remedies.safety.situation import RunSituation
 
-_MOST_TRIED = 50  # saves of a series: if none of so many may go, it is the same with the rest
+_MOST_TRIED = 50  # files or saves: if none of so many may go, it is the same with the rest
 _OFFERED_COUNTS: dict[Action, tuple[int, ...]] = {"thin": (1,), "delete": (2, 1)}  # the first that frees enough
 _EFFECTS: dict[Action, str] = {
     "thin": "deletes the optimizer state of the oldest of {}, and keeps every model",
@@ -24,6 +27,35 @@ _EFFECTS: dict[Action, str] = {
 def count_for(action: Action, options: Options) -> int:
     """How many of the newest saves stay as they are; 0 without the flag."""
     return (options.keep if action == "delete" else options.thin) or 0
+
+
+def would_spill(run: Run, objections: Objections, mount: str, need_bytes: float, held_path: str = "") -> bool:
+    """Whether it would move the held file, or `need_bytes` of others."""
+    largest = heapq.nlargest(_MOST_TRIED, run.files.all(mount), key=lambda file: file.disk_bytes)
+
+    def may_move(path: str) -> bool:
+        with contextlib.suppress(OSError):
+            status, is_held = os.lstat(path), path == held_path
+            is_pinned = is_held and run.processes.mappers(status.st_dev, status.st_ino)
+            return not (is_pinned or objections.against_moving(path, status, is_held=is_held))
+        return False
+
+    def look() -> bool:
+        if held_path.endswith(DELETED):
+            if not run.has_other_paths:
+                return True
+        elif held_path and may_move(held_path):
+            return True
+        freed_bytes = 0
+        for file in largest:
+            freed_bytes += file.disk_bytes if may_move(file.path) else 0
+            if freed_bytes >= max(1, need_bytes):
+                return True
+        return False
+
+    with contextlib.suppress(OSError):
+        return run.loop.on_mount(mount, look)
+    return False
 
 
 def dry_run(objections: Objections, series: Series, action: Action) -> Cut | Spared | None:
