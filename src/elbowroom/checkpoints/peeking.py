@@ -22,7 +22,7 @@ def opened(path: str) -> Iterator[tuple[BinaryIO, int]]:
     if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "not a regular file")
     if status.st_ino in _leased_lately(int(time.monotonic() * _LOOKS_PER_S)) and status.st_ino in _leased():
-        raise OSError(errno.EAGAIN, "another program has a lease on it")
+        raise OSError(errno.EAGAIN, "another program has locked it")
     flags = _NO_WAIT | (_NO_ACCESS_TIME if _NO_ACCESS_TIME and status.st_uid == os.geteuid() else 0)
     with open(path, "rb", buffering=4096, opener=lambda name, usual: os.open(name, usual | flags)) as file:
         yield file, os.fstat(file.fileno()).st_size

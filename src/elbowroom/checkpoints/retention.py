@@ -117,7 +117,7 @@ def against_pattern(series: Series) -> str | None:
     if not series.is_certain:
         return _UNCERTAIN
     if series.is_ranked_by_job:
-        return "the job deletes them out of order, so it ranks them, and may want any that it has kept"
+        return "the job deletes them out of order, so it seems to keep its best ones, and may need any of them"
     if series.is_ranked and not series.is_named:
         return "the names hold a metric, so an old one may be the best; to spare only the extremes"
     return None

@@ -19,11 +19,11 @@ COMMANDS = {
     ),
     "room": ("make room for a job that is already running or held, or in a folder", "out --thin 1"),
     "checkpoints": ("list a folder's checkpoints: which are whole, and what else takes the disk", "out --latest"),
-    "restore": ("bring spilled files home", "out"),
+    "restore": ("move the files that --spill moved back to where the job wrote them", "out"),
     "status": ("list runs, or show one", "--watch"),
     "explain": ("say what really happened, from a run, a log or a checkpoint", "slurm-81.out"),
     "check": ("show the limits that df and free hide", "/scratch/exp --need 200G"),
-    "plan": ("size a whole run from a short one", "--saves 100"),
+    "plan": ("estimate the disk and RAM that a whole run needs, from a short one", "--saves 100"),
     "report": ("write a run's story as one HTML page", "-o run.html"),
     "demo": ("watch a job die on a full disk and at a memory limit, then survive", ""),
 }

@@ -132,7 +132,7 @@ def _report(work: Restoration, *, has_spoken: bool) -> None:
     if work.restored:
         lines.append(f"brought {counted(work.restored, 'file')} ({format_size(work.restored_bytes)}) home")
     elif not work.problems and not has_spoken:
-        lines.append("no spilled file is waiting to come home")
+        lines.append("there are no spilled files to move back")
     if work.kept:
         kept = f"{counted(len(work.kept), 'file')} ({format_size(sum(file.size_bytes for file in work.kept))})"
         lines.append(f"{kept} kept in the spill folder, since a moved or copied link may still lead there:")

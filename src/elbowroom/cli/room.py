@@ -31,8 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--spill", metavar="DIR", action="append", default=[], help="when room runs out, move the run's files here")
     add("--keep", metavar="N", help="when room runs out, delete the run's old checkpoints down to the newest N")
     add("--thin", metavar="N", help="when room runs out, drop the optimizer state of all but the newest N checkpoints")
-    add("--checkpoints", metavar="GLOB", action="append", default=[], help="my checkpoints, whoever wrote them")
-    add("--give-up", action="store_true", help="stop waiting, so that the job gets its error")
+    add(
+        "--checkpoints",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="treat what matches as checkpoints, even if this run did not write them",
+    )
+    add("--give-up", action="store_true", help="stop waiting for room, so that the job's write fails")
     add("--yes", action="store_true", help="in a folder, go ahead without asking")
 
 
@@ -84,7 +90,7 @@ def _show(reference: str | None) -> int:
         raise UsageError(f"no run is live; name a folder, or for a live run {_CHOICES}")
     stored = _live_run(reference)
     if not _print_largest(RunClient(stored.paths)):
-        print(f"run {stored.id} has no closed files to show")
+        print(f"run {stored.id} has not finished writing any file")
     print(f"delete or move what the job will not read again, or {_CHOICES}")
     return 0
 
@@ -174,7 +180,7 @@ def _watch(client: RunClient) -> int:
         if state != "working" and time.monotonic() - changed > _STEADY_S * (3 if client.far else 1):
             break
         if time.monotonic() - began > _WATCH_S:
-            print("room is being made; the job's own output tells the rest")
+            print("room is being made; see the job's own output for the result")
             return 0
         time.sleep(0.05)
     if state == "going":

@@ -200,4 +200,4 @@ def _tangle_in_copy(move: Move) -> Tangled | None:
     with contextlib.suppress(InUse, OSError), Claim(file.target) as claim:
         if copied and (claim.status.st_size, claim.status.st_mtime_ns) == (copied.st_size, copied.st_mtime_ns):
             return None
-    return Tangled(f"{file.origin} was opened in mid-swap; another version of it is kept as {file.target}")
+    return Tangled(f"{file.origin} was opened while it was being moved; another version of it is kept as {file.target}")

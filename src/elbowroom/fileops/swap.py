@@ -197,7 +197,7 @@ class Folder:
 
     def _tangled(self, name: str, spare: str) -> Tangled:
         path = os.path.join(self.path, name)
-        return Tangled(f"{path} changed in mid-swap; another version of it is kept beside it as {spare}")
+        return Tangled(f"{path} changed while it was being moved; another version of it is kept beside it as {spare}")
 
     def _exchange(self, one: str, other: str) -> bool:
         """False where the filesystem cannot."""

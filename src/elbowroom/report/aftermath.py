@@ -20,7 +20,7 @@ def aftermath(run_id: str, journals: Sequence[Journal]) -> list[str]:
     """Sentences. The folders are looked at now, since `restore` may have emptied them after the run."""
     lines = [line for journal in journals for line in _elsewhere(journal)]
     if lines:
-        lines.append(f"`elbowroom restore {run_id}` brings them home. To copy the output before that, use cp -RL.")
+        lines.append(f"`elbowroom restore {run_id}` moves them back. To copy the output before that, use cp -RL.")
     lines += [line for journal in journals for line in _set_aside(journal)]
     done = [record for journal in journals for record in remedies_done(journal)]
     lines += _deleted(done, "delete", "--keep deleted {} ({}).")
@@ -31,7 +31,7 @@ def aftermath(run_id: str, journals: Sequence[Journal]) -> list[str]:
 def _elsewhere(journal: Journal) -> Iterator[str]:
     for store in dict.fromkeys(record["path"] for record in journal.all("spill_store")):
         if not os.path.isdir(os.path.dirname(store)):
-            yield f"Files were spilled to {store}, which is not to be seen from where this page was made."
+            yield f"Files were spilled to {store}, which could not be reached from the machine that made this page."
         elif files := _total(Path(store).glob("*/*")):  # the manifest lies a level higher
             yield f"Spilled to {store}: {files}."
     for store in dict.fromkeys(record["path"] for record in journal.all("shm_store")):

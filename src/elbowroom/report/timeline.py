@@ -82,7 +82,7 @@ def _moment_of(record: Record, cwd: str | None, mounts: list[str]) -> Moment | N
         text = f"{short_path(record['path'], cwd)} is being fed its own contents, and will not stop growing"
         return Moment(at, "warning", text, record["mount"])
     if record["k"] == "lift":
-        return Moment(at, "remedy", f"{SHM} was too small, so segments went to ordinary memory instead", SHM)
+        return Moment(at, "remedy", f"{SHM} was too small, so what did not fit was kept in ordinary memory", SHM)
     if record["k"] == "failure":
         text = f"{record['call']} on {short_path(record['path'], cwd)} failed with {record['errno']}"
         return Moment(at, "failure", text, record["mount"])

@@ -39,7 +39,7 @@ def job_variables(run: "Run", environment: Mapping[str, str]) -> dict[str, str]:
     if run.options.observe:
         variables["ELBOWROOM_ONLY_OBSERVING"] = "1"
     if reason := why_no_library():
-        run.say(f"{reason}, so this run is only watched: a full disk will not be held")
+        run.say(f"{reason}, so this run is only watched: if a disk fills, the job fails instead of waiting")
         variables["PYTHONPATH"] = _first_in(environment.get("PYTHONPATH"), boot_folder)
     else:
         variables["ELBOWROOM_BOOT"] = boot_folder  # see native/core/python.c

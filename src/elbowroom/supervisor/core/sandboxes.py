@@ -19,7 +19,7 @@ _GO_INSIDE = "  to guard it in full, start elbowroom run inside the sandbox, or 
 
 def say_shut_out(run: Run, pid: int, reason: str) -> None:
     """Once in a run. From any thread, while the process is still there."""
-    _say(run, "shut out", pid, f"cannot guard {{}} ({reason}), so a full disk will not be held for it")
+    _say(run, "shut out", pid, f"cannot guard {{}} ({reason}), so it will fail if a disk fills")
 
 
 def _say(run: Run, key: str, pid: int, sentence: str) -> None:
@@ -77,7 +77,7 @@ class Sandboxes:
         if not has_our_paths:
             run.has_other_paths = True
             run.shared.lost_events += 1
-            limits = "a full disk is held for it, but it gets no other help and no file is moved or deleted"
+            limits = "it waits if a disk fills, but it gets no other help and no file is moved or deleted"
             _say(run, "other paths", client.pid, f"{{}} has mounts of its own: {limits}")
         packet = (requests.WELCOME if has_our_paths else requests.HOLDS_ONLY) + b"%d" % client.pid
         fds = [] if run.shared.fd is None else [run.shared.fd]
@@ -92,8 +92,6 @@ class Sandboxes:
         with contextlib.suppress(OSError):
             if path := View(client.pid).our_path(request.path):
                 return request._replace(path=path)
-        _say(
-            self._run, "own disk", client.pid, "{} has filled a filesystem that only its sandbox has, which is not held"
-        )
+        _say(self._run, "own disk", client.pid, "{} has filled a filesystem that only its sandbox has, and cannot wait")
         requests.answer(client.connection, requests.FAIL if request.type == RequestType.HOLD else requests.NOTED)
         return None

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.holds.in_saves import Share
 
 _LISTED = 4
-_WHY_BRIEF = "the run keeps no output there, so it may well do without this write; --wait DURATION holds every write"
+_WHY_BRIEF = (
+    "this run has no other output on that disk, so the job may not need this file; to wait for every write, give --wait"
+)
 
 
 def bytes_to_finish(run: Run, hold: HeldCall) -> int:
@@ -51,7 +53,7 @@ def hold_notice(
     within = "" if math.isinf(wait_s) else f" within {format_duration(wait_s)}"
     until = "; it waits forever" if math.isinf(wait_s) else ""
     if hold.errno == errno.EFBIG:
-        lines.append(f"  it goes on if the file can be moved{within}; Ctrl-C gives the job its error")
+        lines.append(f"  it goes on if the file can be moved{within}; Ctrl-C stops waiting, and the write then fails")
     else:
         rest_bytes = max(bytes_to_finish(run, hold), rest_of_save_bytes(hold.path, series, saved_bytes))
         need_bytes = rest_bytes - usable_bytes(sample)
@@ -59,7 +61,9 @@ def hold_notice(
         action = "delete some files there" if out_of_inodes else action
         lines.append(f"  {action}{within} and it goes on by itself{until} (run {run.id}; Ctrl-C stops waiting)")
     if hold.is_early and usable_bytes(sample):
-        lines.append("  it waits before the disk is quite full, so that programs which cannot be held can still write")
+        lines.append(
+            "  the job waits before the disk is quite full, so that programs which cannot wait can still write"
+        )
     if hold.brief_until is not None:
         lines.append(f"  {_WHY_BRIEF}")
     return lines

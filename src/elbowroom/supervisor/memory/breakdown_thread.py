@@ -84,7 +84,7 @@ class Splitter:
             return
         except Exception as error:
             self._began = math.inf
-            self._run.report_bug(error, "memory is no longer split among the processes")
+            self._run.report_bug(error, "memory is no longer measured for each process")
             return
         finally:
             budget.spend(time.thread_time(), time.monotonic())

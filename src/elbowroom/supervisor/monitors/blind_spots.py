@@ -47,7 +47,7 @@ def why_unseen(program_path: str) -> str | None:
 
 
 def _notice(program_path: str, reason: str) -> str:
-    return f"cannot see what {os.path.basename(program_path)} writes ({reason}), so a full disk will not be held for it"
+    return f"cannot see what {os.path.basename(program_path)} writes ({reason}), so it will fail if a disk fills"
 
 
 def blind_spot_notice(command: Sequence[str]) -> list[str]:

@@ -78,7 +78,7 @@ class UnseenWriters(Part):
         for program in sorted(set(self._at_risk.values())):
             paths = sorted(path for path, writer in self._at_risk.items() if writer == program)
             self._run.say(
-                f"the disk was full while {program} ran, whose writes cannot be held, so these may be incomplete:",
+                f"the disk was full while {program} ran, which cannot wait, so these files may be incomplete:",
                 *(f"  {self._run.short(path)}" for path in paths[:_MOST_NAMED]),
                 *([f"  and {len(paths) - _MOST_NAMED:,} more"] if len(paths) > _MOST_NAMED else []),
             )

@@ -130,7 +130,7 @@ class Remedies(Part):
         """The job may be finishing its last save, so a remedy goes on, and the held thread sees the signal after it."""
         if any(hold.being_remedied for hold in self._holds.waiting.values()):
             self.run.say(
-                f"still making room for a held call; to stop, Ctrl-C again or: elbowroom room {self.run.id} --give-up"
+                f"still making room for the job; to stop, Ctrl-C again or: elbowroom room {self.run.id} --give-up"
             )
 
     def on_hold(self, hold: HeldCall) -> bool:
@@ -265,7 +265,9 @@ class Remedies(Part):
         if self._attempts:
             self._attempts.record_files()
         if self._holds.waiting and self._worker.stalled_s > _STALLED_S:
-            self.run.say_once("stalled", "a remedy has made no progress for 30s; is a filesystem not answering?")
+            self.run.say_once(
+                "stalled", "making room has not advanced for 30s; check whether a filesystem has stopped answering"
+            )
         return min([_TICK_S, *(remedy.tick() for remedy in self._remedies)])
 
     def finish(self, end: JobEnd) -> None:

@@ -86,9 +86,7 @@ def summarise(run: Run, spilled_links: SpilledLinks, destinations: Destinations,
     if away:
         lines.append(f"  symlinks stand in for them; once there is room: elbowroom restore {run.id}")
         lines.append("  outside elbowroom, copy them with cp -RL, rsync -L or tar -h, or the copy holds only the links")
-        lines.append(
-            "  a later clean-up of the links leaves their data there; restore then lists it and offers to delete it"
-        )
+        lines.append("  if you delete the links, their data stays there; restore then lists it and offers to delete it")
     if kept:
         programs = {spilled_links.shown_to.get(file) for file in kept}
         who = (
