@@ -2,7 +2,7 @@
 
 A roomy run measures what a job needs. It then dies with 50 to 85% of that, and must stay silent at 90% or 60% of a
 limit. A verdict is right if it has the cause and one of the patterns in live_jobs.toml; its sentences are for a reader
-to check. This needs private mounts, a cgroup v1 memory cap, and what live_jobs.toml lists.
+to check. This needs Python 3.11, private mounts, a cgroup v1 memory cap, and what live_jobs.toml lists.
 
 python benchmarks/live_verdicts.py FOLDER [--only WORD] [--phase measure|die|healthy]
 """
