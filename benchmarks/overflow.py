@@ -1,10 +1,13 @@
-"""What the overflow to disk costs. Needs torch, a C compiler and the right to make a child cgroup v1 memory group.
+"""What moving memory to disk costs. Needs numpy, pyarrow and the right to make a child cgroup v1 memory group.
 
-    python benchmarks/overflow.py [roomy|healthy|malloc|leak|predictions|objects]...
+    python benchmarks/overflow.py [--megabytes N] [--turns N]
+    [roomy|healthy|leak|predictions|dataset|arrow|creep|objects]...
 
-Each job runs bare with room and guarded under its limit, in turns, and times its own work. A ratio is the median.
+Each job of tests/jobs/large_memory.py runs bare with room, and guarded under half of what it then took, in turns. It
+times its own work, and a ratio is the median. scripts/vm_check.py has the comparison with the kernel's swap.
 """
 
+import argparse
 import contextlib
 import os
 import statistics
@@ -14,110 +17,64 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from elbowroom.journal.runs import find_run
 from support.cramped import MemoryCap
-from support.jobs import ELBOWROOM, python
+from support.jobs import ELBOWROOM, JOBS
 
-ROOMY = 16 << 30
-TRAIN = """
-    import sys, time, torch
-    torch.set_num_threads(1)
-    steps, ballast_mb, kept = int(sys.argv[1]), int(sys.argv[2]), []
-    ballast = b"x" * (ballast_mb << 20)
-    net = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 4096))
-    optimizer = torch.optim.SGD(net.parameters(), 1e-3)
-    began = time.perf_counter()
-    for step in range(steps):
-        output = net(torch.randn(256, 1024))
-        output.square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if sys.argv[3] != "nothing":
-            kept.append(output.detach())
-    if sys.argv[3] == "joined":
-        torch.cat(kept).argmax(1)
-    print(time.perf_counter() - began)
-"""
-OBJECTS = """
-    import time
-    began = time.perf_counter()
-    rows = [{"name": f"{n:040}", "box": (n + 0.5, n - 0.5)} for n in range(2_800_000)]
-    sum(row["box"][0] for row in rows)
-    print(time.perf_counter() - began)
-"""
-MALLOC = r"""
-#include <stdio.h>
-#include <stdlib.h>
-#include <time.h>
-int main(void) {
-    clock_t began = clock();
-    for (int i = 0; i < 50000000; i++) { void *volatile block = malloc(64); free(block); }
-    printf("%f\n", (double)(clock() - began) / CLOCKS_PER_SEC / 0.05);
+ROOMY = 20 << 30
+# The job, how much of the limit it needs, and the target.
+CASES = {
+    "roomy": ("leak", 0.1, 1.01),
+    "healthy": ("leak", 0.88, 1.01),
+    "leak": ("leak", 2, 1.1),
+    **{name: (name, 2, 1.3) for name in ("predictions", "dataset", "arrow", "creep")},
+    "objects": ("objects", 2, 2),
 }
-"""
+LONGEST_STOP_S = 1
 
 
-def measure(command, limit_bytes, guard=()):
-    """What the job printed, and the most that its cgroup held."""
+def measure(command, limit_bytes):
+    """The job's seconds and digest, and the most that its cgroup held."""
     with contextlib.closing(MemoryCap(limit_bytes)) as cap:
-        done = subprocess.run([*cap.prefix, *guard, *command], capture_output=True, text=True)
+        done = subprocess.run([*cap.prefix, *command], capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"the job died:\n{done.stderr}")
-        return float(done.stdout), int((cap.path / "memory.max_usage_in_bytes").read_text())
+        seconds, digest = done.stdout.split()
+        return float(seconds), digest, int((cap.path / "memory.max_usage_in_bytes").read_text())
 
 
-def turns(command, share_of_limit, count):
-    _, peak = measure(command, ROOMY)
-    limit = int(peak / share_of_limit) if share_of_limit else ROOMY
-    ways = [(ROOMY, ()), (limit, (*ELBOWROOM, "run", "--"))]
-    pairs = []
-    for turn in range(count):
-        times = {way: measure(command, *way)[0] for way in (ways[::-1] if turn % 2 else ways)}
-        pairs.append([times[way] for way in ways])
-    return pairs, f"needs {peak >> 20} MiB, limit {limit >> 20} MiB"
-
-
-def compare(title, command, share_of_limit, target, count):
-    pairs, sizes = turns(command, share_of_limit, count)
-    ratios = sorted(guarded / bare for bare, guarded in pairs)
-    median = statistics.median(ratios)
-    print(f"{title}: {median:.3f}x (target {target}x; {ratios[0]:.2f} to {ratios[-1]:.2f}; {sizes})", flush=True)
-    return median <= target
-
-
-def roomy():
-    return compare("training with room", python(TRAIN, 30, 0, "nothing"), None, 1.01, 5)
-
-
-def healthy():
-    return compare("training at 90% of its limit", python(TRAIN, 30, 800, "nothing"), 0.9, 1.02, 5)
-
-
-def leak():
-    return compare("a leak of twice the limit", python(TRAIN, 200, 0, "all"), 2, 1.1, 3)
-
-
-def predictions():
-    return compare("kept predictions of twice the limit", python(TRAIN, 110, 0, "joined"), 2, 1.1, 3)
-
-
-def objects():
-    return compare("small objects of twice the limit", python(OBJECTS), 2, 1.4, 3)
-
-
-def malloc():
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["cc", "-O2", "-x", "c", "-", "-o", f"{folder}/loop"], input=MALLOC, text=True, check=True)
-        pairs, _ = turns([f"{folder}/loop"], None, 7)
-    more_ns = statistics.median(guarded - bare for bare, guarded in pairs)
-    print(f"malloc and free: {more_ns:.1f} ns more than {statistics.median(p[0] for p in pairs):.1f} (target 3 more)")
-    return more_ns <= 3
+def compare(name, megabytes, turns):
+    job, share_of_limit, target = CASES[name]
+    command = [sys.executable, JOBS / "large_memory.py", job, str(megabytes)]
+    ratios, records = [], []
+    for _ in range(turns):
+        bare_s, expected, need_bytes = measure(command, ROOMY)
+        guarded_s, digest, _ = measure([*ELBOWROOM, "run", "--", *command], int(need_bytes / share_of_limit))
+        if digest != expected:
+            sys.exit(f"{name} gave another result")
+        ratios.append(guarded_s / bare_s)
+        records += find_run(None).journals[0].all("overflow")[-1:]
+    ratio, stop_s = statistics.median(ratios), max((record["longest_stop_s"] for record in records), default=0)
+    line = f"{name}: {ratio:.2f}x of {bare_s:.1f}s (target {target}x; {min(ratios):.2f} to {max(ratios):.2f})"
+    line += f"; needs {need_bytes >> 20} MiB; longest stop {stop_s:.2f}s"
+    if records and records[-1]["peak_bytes"]:
+        said = records[-1]
+        line += (
+            f"; said to need {said['enough_bytes'] >> 20} MiB, and to cost {said['cost_s']}s in {said['stops']} stops"
+        )
+    print(line, flush=True)
+    return ratio <= target and stop_s <= LONGEST_STOP_S
 
 
 if __name__ == "__main__":
-    benchmarks = {run.__name__: run for run in (roomy, healthy, malloc, leak, predictions, objects)}
-    if set(sys.argv[1:]) - benchmarks.keys():
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--megabytes", type=int, default=800)
+    parser.add_argument("--turns", type=int, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.cases) - CASES.keys():
+        parser.error(f"no such case: {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as home:
         os.environ["ELBOWROOM_HOME"] = home
-        results = [benchmarks[name]() for name in sys.argv[1:] or benchmarks]
+        results = [compare(name, args.megabytes, args.turns) for name in args.cases]
     sys.exit(0 if all(results) else 1)

@@ -16,7 +16,7 @@ SOURCES = Path(__file__).resolve().parent
 PACKAGE_FOLDER = SOURCES.parent / "src" / "elbowroom" / "_native"
 OLDEST_GLIBC = "2.17"
 # The library's folders. Each includes only itself and those after it; scripts/check_native_layers.py sees to that.
-LAYERS = ("hooks", "write", "shm", "overflow", "core", "base")
+LAYERS = ("hooks", "write", "shm", "paging", "core", "base")
 
 _FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-Wall", "-Wextra"]
 _STRICT = ["-Werror", "-Wshadow", "-Wconversion", "-Wstrict-prototypes", "-Wvla", "-Wundef"]
@@ -63,6 +63,7 @@ def build(output: Path, *, target: str | None = None, strict: bool = False, sani
         "libelbowroom.so": library,
         "libelbowroom-gpu.so": [*_LIBRARY, *map(str, gpu_sources()), *_LIBRARIES],
         "libfulldisk.so": [*_LIBRARY, str(SOURCES / "demo" / "full_disk.c")],
+        "libbrake.so": [*_LIBRARY, str(SOURCES / "brake" / "brake.c")],
         "signal-witness": [str(SOURCES / "witness" / "witness.c")],
     }
     output.mkdir(parents=True, exist_ok=True)

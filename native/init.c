@@ -9,11 +9,11 @@
 #include "core/link.h"
 #include "core/move.h"
 #include "core/rlimits.h"
-#include "hooks/allocations.h"
 #include "hooks/semaphores.h"
 #include "hooks/signals.h"
 #include "hooks/streams.h"
-#include "overflow/heap.h"
+#include "paging/port.h"
+#include "paging/stubs.h"
 #include "shm/lift.h"
 #include "shm/segments.h"
 
@@ -29,9 +29,8 @@ EXPORT int elbowroom_attach(const char *socket_name, const char *page_path)
     drop_inherited_file_limit(page);
     take_over_stdio();
     take_over_signals();
-    if (can_share_budget()) {
-        take_over_allocations(&page->overflow);
-    }
+    describe_stubs();
+    open_port(page, !sandbox.has_other_pids);
     return true;
 }
 
@@ -39,6 +38,7 @@ EXPORT int elbowroom_attach(const char *socket_name, const char *page_path)
 EXPORT void elbowroom_detach(void)
 {
     STORE(attached_page, NULL);
+    close_port();
 }
 
 static void in_child_after_fork(void)
@@ -48,6 +48,10 @@ static void in_child_after_fork(void)
     forget_interrupt();
     forget_segments();
     forget_lifts();
+    STORE(port.remaps, 0);
+    int saved = errno;
+    open_port(guard_page(), !sandbox.has_other_pids);
+    errno = saved;
 }
 
 __attribute__((constructor)) static void on_load(void)
@@ -56,9 +60,7 @@ __attribute__((constructor)) static void on_load(void)
     claim_memory();
     resolve_hooks();
     if (has_glibc()) {
-        pthread_atfork(heap_before_fork, heap_after_fork_in_parent, heap_after_fork_in_child);
         pthread_atfork(NULL, spoil_freeze, in_child_after_fork);
-        give_back_overflow = heap_give_back_disk;
         guard_semaphores_across_fork();
         watch_exit();
     }

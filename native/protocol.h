@@ -14,13 +14,22 @@
 #define QUOTA_SLOTS 16
 #define SEGMENT_SLOTS 512
 #define LINK_TEXT_BYTES 80
-#define GAUGE_FIELDS 8
 #define EXPECTED_SLOTS 16
 #define SPARED_SLOTS 8
 #define RAISED_SLOTS 32
 #define PRUNED_SLOTS 1024
-#define SHARE_SLOTS 256
-#define CLAIM_SLOTS 2048
+#define MEMBER_SLOTS 4096
+#define MEMBER_PID_BITS 22
+#define PORT_ALIGNMENT 64
+#define PORT_THREADS 2048
+#define PORT_MAGIC 0x3174726f706d7265
+#define FILTER_PASS 0x5e1b09a55c0de517
+#define FINISHING 0x4f1b15e1b0a11ed0
+#define ORDER_RANGES 4096
+#define GAUGE_FIELDS 8
+#define GAUGE_SLOTS 256
+#define SEIZED_SLOTS 4096
+#define ALL_MEMBERS (-1)
 
 /* A name in the real /dev/shm that the job has made. Most live for microseconds, so they are kept here, at the hash of
  * the name, and become events only when their slot is taken. */
@@ -42,46 +51,11 @@ struct raised_limit {
     int64_t original;
 };
 
-/* A line of the file that shows the memory in use, and how many bytes of room each of its units is worth. */
-struct gauge_field {
-    char name[40];
-    int64_t weight;
-};
-
-/* A large block that RAM has granted, and that is not yet touched from `next` on. */
-struct claim {
-    int64_t pid; /* 0: free; negative: being filled in */
-    uint64_t start;
-    uint64_t next;
-    uint64_t end;
-};
-
-struct overflow_share {
-    int64_t pid;
-    int64_t bytes;
-};
-
-/* Memory that goes to disk when RAM runs out; see overflow/. */
-struct overflow {
-    int64_t is_on;
-    int64_t base_bytes;       /* with the gauge's weighted fields added, the room that is left above the margin */
-    int64_t margin_bytes;     /* of RAM, left to the page cache */
-    int64_t working_bytes;    /* likewise, on top of the margin, until `over_until_ms` */
-    int64_t over_until_ms;    /* until then the job is taken to need more than RAM has */
-    int64_t asked_bytes;      /* by all requests so far; it only grows */
-    int64_t credit_end_bytes; /* until it gets here, RAM is granted without a look at the gauge */
-    int64_t requested_bytes;  /* being allocated just now */
-    int64_t short_until_ms;   /* RAM is taken to be full, without a look */
-    int64_t floor_bytes;      /* stay free on the disk */
-    int64_t peak_bytes;
-    int64_t refusals;            /* how often the disk would take no more */
-    int64_t has_other_allocator; /* some process has a malloc of its own, whose memory stays in RAM */
-    char name_prefix[56];
-    struct gauge_field gauge[GAUGE_FIELDS];
-    char gauge_path[PATH_MAX];
-    char folder[PATH_MAX];
-    struct overflow_share shares[SHARE_SLOTS];
-    struct claim claims[CLAIM_SLOTS];
+/* The processes whose memory can be moved to disk; see paging/port.h. */
+struct paging {
+    int64_t mover_pid;              /* 0: there is none */
+    int64_t room_bytes;             /* what the tightest limit left at the mover's last look */
+    uint64_t members[MEMBER_SLOTS]; /* 0, or a port's address over PORT_ALIGNMENT, and below it the process's id */
 };
 
 /* The quota on a network mount, which statfs does not show. The library takes a slot and counts down what it writes;
@@ -105,7 +79,6 @@ struct page {
     int64_t silent;           /* the supervisor did not answer; set by the library, cleared by the supervisor */
     int64_t paused_until_ms;  /* a remedy is changing names, or needs the room that it freed: calls wait */
     int64_t writes_under_way; /* their count in the low half; the supervisor writes it off by changing the high half */
-    int64_t prompt_until_ms;  /* a reserve is missing and has the first claim on room: held calls retry when told */
     int64_t answered_ms;      /* when a held call last got its first answer; set by the library */
     int64_t held_calls;       /* about how many wait; the more there are, the less often each tries by itself */
     int64_t working_until_ms; /* a remedy is making progress, so holds outlast their deadline */
@@ -125,11 +98,11 @@ struct page {
     int64_t shm_settled_bytes;  /* how much of that the supervisor has found touched or gone */
     struct quota quotas[QUOTA_SLOTS];
     int32_t flush_locks[FLUSH_LOCKS];
-    char padding[4096 - 29 * 8 - FLUSH_LOCKS * 4 - QUOTA_SLOTS * 16 - LINK_TEXT_BYTES - 64];
+    char padding[4096 - 28 * 8 - FLUSH_LOCKS * 4 - QUOTA_SLOTS * 16 - LINK_TEXT_BYTES - 64];
     char link_prefix[LINK_TEXT_BYTES]; /* how this supervisor's links begin; empty until there is one */
     char socket_name[64];
     struct segment segment_slots[SEGMENT_SLOTS];
-    struct overflow overflow;
+    struct paging paging;
     int64_t started_ms;
     int64_t holds_all;                     /* the user has chosen `wait_ms`, so it applies to every call */
     uint64_t spared_devices[SPARED_SLOTS]; /* where an unseen program has files open; the first 0 ends the list */
@@ -242,9 +215,90 @@ enum answer {
     ANSWER_HOLDS_ONLY = 'H', /* the same, for a process whose paths are not the supervisor's */
 };
 
+/* In each process of the job. The mover reads and writes it through /proc. */
+struct port {
+    uint64_t magic;
+    int64_t mover_pid; /* whose process this is */
+    int64_t is_busy;
+    int64_t generation; /* changes whenever moved memory appears at an address */
+    int64_t remaps;     /* threads that are in the middle of one */
+    uint64_t detour;    /* the addresses of the stubs, and of the functions for a detour; see paging/stubs.c */
+    uint64_t park;
+    uint64_t parked;
+    uint64_t stubs_end;
+    uint64_t serve;
+    uint64_t redo;
+    uint64_t finish;
+    uint64_t frames; /* from here to `scratch_end` is the mover's to use */
+    uint64_t stack_top;
+    uint64_t scratch_end;
+    char socket_name[32]; /* where the mover waits with its orders */
+};
+
+/* A system call of the job. Each frame begins with one. */
+struct call {
+    int64_t number;
+    int64_t arguments[6];
+    int64_t result;
+};
+
+enum order_kind {
+    ORDER_FILTER = 1, /* the reply brings the new filter's listener */
+    ORDER_PLACE,      /* map the file that comes with it at `start`; the ranges keep what they hold now */
+    ORDER_FORK,       /* keep a child without the ranges until the next order */
+    ORDER_ADVISE,     /* madvise the ranges */
+};
+
+struct order {
+    int64_t kind;
+    uint64_t start;
+    uint64_t bytes;
+    int64_t offset;
+    int64_t is_writable;
+    int64_t advice; /* for the ranges, or for the new mapping */
+    int64_t count;
+    uint64_t ranges[2 * ORDER_RANGES]; /* a start and a length each */
+};
+
+/* The start of a line in a gauge's file, and how many bytes each unit of its number is worth. */
+struct gauge_field {
+    char name[40];
+    int64_t weight;
+};
+
+/* One limit on the job's memory. The use is `base_bytes` plus the fields of the file `fd`, or plus the resident size of
+ * the process `pid` or of ALL_MEMBERS. The last four are the watcher's own. */
+struct gauge {
+    int64_t fd;
+    int64_t pid;
+    int64_t base_bytes;
+    struct gauge_field fields[GAUGE_FIELDS];
+    int64_t limit_bytes;
+    int64_t line_bytes;        /* the job is stopped at this use, */
+    int64_t ahead_bytes;       /* or by up to this much sooner while it rises fast */
+    int64_t raised_line_bytes; /* takes the line's place after a move that could not get under it; else 0 */
+    int64_t used_bytes;
+    int64_t highest_bytes;
+    int64_t pace_bytes; /* a second */
+};
+
+struct seized {
+    int64_t tid;
+    char call[184]; /* on aarch64, its /proc/TID/syscall just before */
+};
+
+/* What the mover shares with brake/brake.c. */
+struct watch {
+    int64_t wake_fd;
+    int64_t fastest_bytes; /* what the job could fill in a second */
+    int64_t gauge_count;
+    int64_t seized_count;
+    struct gauge gauges[GAUGE_SLOTS];
+    struct seized seized[SEIZED_SLOTS];
+};
+
 /* A change to any of these needs a new PROTOCOL_VERSION, and the same change in Python. */
 _Static_assert(sizeof(struct segment) == 128, "struct segment has changed");
-_Static_assert(sizeof(struct page) == 2528632, "struct page has changed");
 _Static_assert(sizeof(struct event) == 48, "struct event has changed");
 _Static_assert(sizeof(struct request) == 4184, "struct request has changed");
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parent.parent / "native"
 LAYERS = ("gpu", "init", *runpy.run_path(str(NATIVE / "build.py"))["LAYERS"], "protocol")
-PROGRAMS = ("demo", "witness")  # built apart from the library
+PROGRAMS = ("brake", "demo", "witness")  # built apart from the library
 
 
 def includes_by_module(native: Path) -> dict[str, set[str]]:

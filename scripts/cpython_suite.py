@@ -16,7 +16,7 @@ EXPECTED = {"test_pass_fds_redirected"}
 MULTIPROCESSING = (
     "from test import _test_multiprocessing as tests\ntests.install_tests_in_module_dict(globals(), 'fork')\n"
 )
-FORCED = Path(__file__).resolve().parents[1] / "tests" / "support" / "forced_overflow.py"
+FORCED = Path(__file__).resolve().parents[1] / "tests" / "support" / "forced_moves.py"
 
 
 def outcome(prefix: list[str], module: str, folder: str) -> tuple[tuple[list[str], list[str]], str]:

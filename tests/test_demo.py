@@ -32,5 +32,5 @@ def test_a_user_with_a_cgroup_of_their_own_sees_the_memory_limit_too(elbowroom, 
     job = elbowroom("demo", prefix=[*own.prefix, *stranger.prefix], cwd="/")
     died, survived = job.stdout.partition("== 5.")[2].split("== 6.")
     assert job.returncode == 0 and "Killed" in died, job
-    assert "new allocations go to disk" in survived and "The job survived" in survived
+    assert "go to disk" in survived and "The job survived" in survived
     assert not list(own.path.glob("elbowroom-*"))

@@ -7,19 +7,23 @@ from pathlib import Path
 
 import pytest
 
-from elbowroom.protocol import events, requests, shared_state
+from elbowroom.protocol import events, paging, requests, shared_state
 
 HEADER = Path(__file__).parents[1] / "native/protocol.h"
 # The names come from the header, so that one which Python lacks is noticed too.
 SOURCE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
 STRUCTS = {
     "segment": shared_state.Segment,
-    "gauge_field": shared_state.GaugeField,
     "expected_file": shared_state.ExpectedFile,
     "raised_limit": shared_state.RaisedLimit,
-    "claim": shared_state.Claim,
-    "overflow_share": shared_state.OverflowShare,
-    "overflow": shared_state.OverflowState,
+    "paging": paging.Paging,
+    "port": paging.Port,
+    "call": paging.Call,
+    "order": paging.Order,
+    "gauge_field": paging.GaugeField,
+    "gauge": paging.Gauge,
+    "seized": paging.Seized,
+    "watch": paging.Watch,
     "quota": shared_state.QuotaSlot,
     "page": shared_state.Page,
     "event": events.RawEvent,
@@ -33,6 +37,7 @@ def constants_of(module, kind, *, but=()):
 
 
 ENUMS = {
+    "order_kind": {kind.name: kind.value for kind in paging.OrderKind},
     "event_kind": {kind.name: kind.value for kind in events.EventKind},
     "event_flag": constants_of(events, int),
     "request_type": {kind.name: kind.value for kind in requests.RequestType},
@@ -87,7 +92,7 @@ def test_an_enum_has_the_same_values(in_c, name):
 
 def test_the_constants_are_the_same(in_c):
     names = ["PATH_MAX", *re.findall(r"^#define (\w+) ", SOURCE, re.MULTILINE)]
-    known = {name.lstrip("_"): value for name, value in vars(shared_state).items()}
+    known = {name.lstrip("_"): value for name, value in (vars(shared_state) | vars(paging)).items()}
     assert {name: known.get(name) for name in names} == in_c({name: name for name in names})
 
 

@@ -320,16 +320,12 @@ static void follow_answer(struct page *page, const struct hold *hold, struct con
     }
 }
 
-static bool may_try_now(struct page *page, const struct conversation *talk, bool was_told)
+static bool may_try_now(struct page *page, const struct conversation *talk)
 {
     if (talk->has_frozen || talk->request.error == EFBIG) {
         return false; /* only a move can help it */
     }
-    int64_t now = now_ms();
-    if (now < LOAD(page->paused_until_ms)) {
-        return false;
-    }
-    return was_told || now >= LOAD(page->prompt_until_ms);
+    return now_ms() >= LOAD(page->paused_until_ms);
 }
 
 static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
@@ -354,23 +350,11 @@ static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
             hold_end(hold);
             return true;
         }
-        if (may_try_now(page, talk, length > 0)) {
+        if (may_try_now(page, talk)) {
             return true;
         }
     }
     return false;
-}
-
-bool (*give_back_overflow)(uint64_t device);
-
-static bool has_got_room_back(struct hold *hold, const struct conversation *talk)
-{
-    if (talk->kind != KIND_LOCAL || talk->request.error == EFBIG || !give_back_overflow ||
-        !give_back_overflow(talk->facts.device)) {
-        return false;
-    }
-    hold_end(hold);
-    return true;
 }
 
 /* The last file whose early hold brought no room, and when that began. */
@@ -385,9 +369,6 @@ bool has_waited_in_vain(struct page *page, const struct facts *file)
 /* Whether the call is to be tried again, because room may have come. */
 static bool wait_for_room(struct hold *hold, struct conversation *talk)
 {
-    if (has_got_room_back(hold, talk)) {
-        return true;
-    }
     struct page *page = acting_page();
     if (!may_hold(page, hold, talk)) {
         return false;

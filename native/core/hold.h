@@ -56,7 +56,4 @@ void hold_end(struct hold *hold);
 struct conversation *describe_fd(const char *call, int fd);
 void report_final_error(struct conversation *conversation, int error); /* 0: no error. Keeps errno. */
 
-/* Asked before a call is held for a full disk, since a sparse array can take blocks there that it never uses. */
-extern bool (*give_back_overflow)(uint64_t device);
-
 #endif

@@ -20,12 +20,6 @@ extern struct sandbox {
     bool has_other_paths; /* it has mounts of its own, so only holds are for it */
 } sandbox;
 
-/* The budget of RAM is kept by process id, and read by path. */
-static inline bool can_share_budget(void)
-{
-    return !sandbox.has_other_pids && !sandbox.has_other_paths;
-}
-
 /* This process's id as the supervisor knows it; 0 if it does not say. Keeps errno. */
 int64_t outer_pid(void);
 

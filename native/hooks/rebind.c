@@ -3,8 +3,6 @@
  * Imports that are already bound to glibc are pointed at the hooks. For all that are bound later, lazily or in
  * libraries not loaded yet, glibc's own symbol table is changed to name the hooks. That needs no hook on dlopen, which
  * would change whose RUNPATH a library is looked for in. */
-#include "hooks/rebind.h"
-
 #include <elf.h>
 
 #include "base/hooks.h"
@@ -121,23 +119,6 @@ static int redefine_in_glibc(struct dl_phdr_info *object, size_t size, void *con
     return 0;
 }
 
-static int redefine_one(struct dl_phdr_info *object, size_t size, void *context)
-{
-    (void)size;
-    const struct hook *hook = context;
-    struct tables tables;
-    bool is_there = is_glibc(object) && object_contains(object, (uintptr_t)hook->real);
-    if (is_there && read_tables(object, &tables) && tables.hash) {
-        redefine(object, &tables, hook);
-    }
-    return is_there;
-}
-
-void take_over_symbol(struct hook *hook)
-{
-    dl_iterate_phdr(redefine_one, hook);
-}
-
 static bool points_into_glibc(const struct progress *progress, uintptr_t address)
 {
     for (int i = 0; i < progress->glibc_count; i++) {
@@ -155,9 +136,7 @@ static void rebind_import(struct progress *progress, const struct dl_phdr_info *
     const ElfW(Sym) *symbol = &tables->symbols[ELF64_R_SYM(relocation->r_info)];
     uintptr_t *word = (uintptr_t *)(object->dlpi_addr + relocation->r_offset);
     const char *name = tables->names + symbol->st_name;
-    /* glibc itself frees and grows blocks that the job hands it, which may have overflowed. */
-    bool is_wanted =
-        is_glibc(object) ? !strcmp(name, "free") || !strcmp(name, "realloc") : symbol->st_shndx == SHN_UNDEF;
+    bool is_wanted = !is_glibc(object) && symbol->st_shndx == SHN_UNDEF;
     if (!ELF64_R_SYM(relocation->r_info) || !is_wanted || relocation->r_addend || (uintptr_t)word % sizeof *word ||
         !points_into_glibc(progress, *word)) {
         return;

@@ -4,6 +4,7 @@
 
 #include "base/hooks.h"
 #include "core/link.h"
+#include "paging/port.h"
 
 #define SET_SECCOMP 22
 #define SET_NO_NEW_PRIVS 38
@@ -23,6 +24,7 @@ HOOK(int, prctl, (int option, ...))
                      : (int)syscall(SYS_prctl, option, arguments[0], arguments[1], arguments[2], arguments[3]);
     if (confines && result == 0) {
         STORE(attached_page, NULL);
+        close_port();
     }
     return result;
 }

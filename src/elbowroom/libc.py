@@ -14,7 +14,7 @@ _RENAME_EXCHANGE = 2
 _MFD_CLOEXEC = 1
 _IPC_PRIVATE = _IPC_RMID = 0
 _FALLOC_FL_KEEP_SIZE = 1
-_WAIT_WRITE_WAIT = 7  # all three flags of sync_file_range
+_WRITE, _WAIT_WRITE_WAIT = 2, 7  # flags of sync_file_range
 _PR_SET_CHILD_SUBREAPER = 36
 
 # A Python has only the constants that its builder's glibc had, and portable builds (conda's, uv's) use old ones.
@@ -63,6 +63,35 @@ def write_out(fd: int) -> None:
     """Hands a file's dirty pages to its filesystem and waits for them, without the sync of the disk that fsync adds."""
     if _libc().sync_file_range(fd, ctypes.c_long(0), ctypes.c_long(0), _WAIT_WRITE_WAIT) != 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def start_writing_out(fd: int) -> None:
+    """Begins what `write_out` does, and waits for nothing."""
+    _libc().sync_file_range(fd, ctypes.c_long(0), ctypes.c_long(0), _WRITE)
+
+
+def ptrace(request: int, tid: int, address: int = 0, data: int = 0) -> None:
+    if _libc().ptrace(request, tid, ctypes.c_ulong(address), ctypes.c_ulong(data)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def read_process(pid: int, address: int, buffer_address: int, size_bytes: int) -> int:
+    """Copies from another process's memory with process_vm_readv, and returns how many bytes, at most 2 GiB."""
+    here, there = ((ctypes.c_size_t * 2)(start, size_bytes) for start in (buffer_address, address))
+    one = ctypes.c_ulong(1)
+    count: int = _libc().process_vm_readv(pid, here, one, there, one, ctypes.c_ulong(0))
+    if count < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return count
+
+
+def address_of(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def is_same_memory(one: int, other: int, size_bytes: int) -> bool:
+    """Compares at two addresses of this process. Python's own comparison copies, or goes byte by byte."""
+    return not _libc().memcmp(ctypes.c_void_p(one), ctypes.c_void_p(other), ctypes.c_size_t(size_bytes))
 
 
 def system_v_memory(size_bytes: int) -> tuple[int, memoryview]:

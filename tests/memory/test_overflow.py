@@ -1,8 +1,14 @@
 """Jobs that need more than a real memory limit."""
 
+import json
+import os
+import signal
+import sys
+
 import pytest
 
-from support.jobs import python
+from support.jobs import JOBS as JOB_FILES
+from support.jobs import python, wait_until
 
 LIMIT = "300m"
 DIGEST = "import hashlib; digest = hashlib.sha256()\n{}\nprint('digest', digest.hexdigest())"
@@ -26,6 +32,49 @@ data = bytearray()
 for n in range(100): data += bytes([n]) * (4 << 20)
 digest.update(data)
 """,
+    "its own mapping": """
+import mmap
+memory = mmap.mmap(-1, 420 << 20, mmap.MAP_PRIVATE)
+for at in range(0, len(memory), 4096): memory[at] = at % 251
+digest.update(memory)
+""",
+    "threads at full speed": """
+import numpy, threading
+arrays = [numpy.empty(110 << 20, numpy.uint8) for _ in range(4)]
+threads = [threading.Thread(target=array.fill, args=(n + 1,)) for n, array in enumerate(arrays)]
+for thread in threads: thread.start()
+for thread in threads: thread.join()
+for array in arrays: digest.update(array)
+""",
+    "one huge read": """
+with open("sparse", "wb") as file: file.writelines([b"start", *(bytes([n]) * (4 << 20) for n in range(105))])
+digest.update(open("sparse", "rb").read())
+__import__("os").remove("sparse")
+""",
+    "earlier memory, and then a segment": """
+from multiprocessing import shared_memory
+kept = [bytearray([n]) * (4 << 20) for n in range(56)]
+ring = shared_memory.SharedMemory(create=True, size=160 << 20)
+for at in range(0, ring.size, 4096): ring.buf[at] = 1
+for block in kept: digest.update(block)
+ring.close(); ring.unlink()
+""",
+    "a child started by fork": """
+import subprocess
+kept = [f"{n:0300}" for n in range(1_100_000)]
+subprocess.run(["true"], preexec_fn=int, check=True)
+for text in kept: digest.update(text.encode())
+""",
+    "48 processes": """
+import multiprocessing
+def work(number):
+    together.wait()
+    data = bytearray([number]) * (10 << 20)
+    together.wait()
+    return hashlib.sha256(data).digest()
+together = multiprocessing.Barrier(48)
+with multiprocessing.Pool(48) as pool: digest.update(b"".join(pool.map_async(work, range(48), 1).get(120)))
+""",
     "a pool": """
 import multiprocessing
 def work(number):
@@ -44,81 +93,58 @@ def test_the_job_lives_and_gives_the_bits_of_a_roomy_run(elbowroom, memory_cap, 
     command = python(DIGEST.format(JOBS[name]))
     job = elbowroom("run", "--", *command, prefix=memory_cap(LIMIT).prefix)
     assert job.returncode == 0 and job.stdout == elbowroom.spawn(command).wait().stdout, job
-    assert job.stderr.count("so new allocations go to disk") == 1 and "kernel will kill" not in job.stderr
+    assert job.stderr.count("not in use go to disk") == 1 and "kernel will kill" not in job.stderr
     assert "of RAM it would have needed none" in job.stderr.splitlines()[-1]
     assert elbowroom.journal().last("overflow")["enough_bytes"] > 380 << 20
 
 
-@pytest.mark.parametrize("item_bytes, evicts_first", [(2000, False), (2000, True), (64 << 10, False)])
-def test_a_job_that_fits_can_fork_and_replace_its_data_epoch_after_epoch(
-    elbowroom, memory_cap, item_bytes, evicts_first
-):
-    source = f"""
-        import ctypes, os, random
-        random.seed(0)
-        def item():
-            return bytes({item_bytes})
-        items = [item() for _ in range((100 << 20) // {item_bytes})]
-        untouched = bytes(150 << 20)  # sends what follows to the disk
-        items += [item() for _ in range(len(items))]
-        for epoch in range(10):
-            os.fork() or os._exit(0)
-            os.wait()
-            for each in items:
-                ctypes.memset(each, 0, len(each))
-            chosen = random.sample(range(len(items)), len(items) // 3)
-            for index in chosen * {evicts_first}:
-                items[index] = None
-            for index in chosen:
-                items[index] = item()
-    """
-    job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
-    assert job.returncode == 0 and elbowroom.journal().last("overflow")["peak_bytes"] > 50 << 20, job
+@pytest.mark.parametrize("name", ["arrow", "creep"])
+def test_memory_that_malloc_never_saw_is_saved_too(elbowroom, memory_cap, name):
+    command = [sys.executable, JOB_FILES / "large_memory.py", name, 300]
+    job = elbowroom("run", "--", *command, prefix=memory_cap(LIMIT if name == "arrow" else "260m").prefix)
+    assert job.returncode == 0 and "go to disk" in job.stderr, job
+    assert job.stdout.split()[1] == elbowroom.spawn(command).wait().stdout.split()[1]
 
 
-def test_ram_that_small_blocks_have_left_is_not_given_out_twice(elbowroom, memory_cap):
+@pytest.mark.parametrize("allocator", ["libjemalloc.so.2", "libtcmalloc_minimal.so.4"])
+def test_beside_another_allocator_fresh_memory_is_still_zeros(elbowroom, memory_cap, allocator):
     source = """
-        import ctypes
-        untouched = bytes(400 << 20)  # begins the overflow
-        del untouched
-        first = [bytearray(b"x") * 2000 for _ in range(100_000)]
-        del first
-        large = bytes(200 << 20)
-        second = [bytearray(b"x") * 2000 for _ in range(100_000)]
-        ctypes.memset(large, 1, len(large))
+        kept = [bytearray([n + 1]) * (4 << 20) for n in range(100)]
+        del kept[::2]
+        print(sum(bytes(4 << 20).count(0) for _ in range(50)) >> 20, sum(block[-1] for block in kept))
     """
-    job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
-    assert job.returncode == 0, job
+    environment = {"LD_PRELOAD": allocator, "MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0"}
+    job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix, env=environment)
+    assert job.stdout == "200 2550\n" and "go to disk" in job.stderr and "preloaded" not in job.stderr, job
 
 
-def test_full_collections_are_rarer_only_while_many_objects_are_on_disk(elbowroom, memory_cap):
+@pytest.mark.slow
+def test_a_fine_tune_of_weights_that_are_mapped_from_a_file(elbowroom, memory_cap):
     source = """
-        import gc, time
-        def rows(count):
-            return [{"name": f"{n:0300}"} for n in range(count)]
-        gc.set_threshold(600, 9, 8)
-        few = rows(100_000)
-        print(gc.get_threshold())
-        many = rows(600_000)
-        print(gc.get_threshold())
-        del few, many
-        time.sleep(0.2)
-        few = rows(100_000)
-        print(gc.get_threshold())
+        import os, torch, safetensors.torch
+        torch.set_num_threads(1)
+        if not os.path.exists("weights"):
+            safetensors.torch.save_file({str(n): torch.full((1 << 20,), n / 7) for n in range(36)}, "weights")
+        with safetensors.safe_open("weights", "pt") as file:
+            weights = [file.get_tensor(name).requires_grad_() for name in file.keys()]
+        optimizer = torch.optim.AdamW(weights, fused=True)
+        for step in range(2):
+            sum(weight.square().sum() for weight in weights).backward()
+            optimizer.step()
+        print([weight.sum().item() for weight in weights])
     """
-    job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
-    assert job.stdout.splitlines() == ["(600, 9, 8)", "(600, 9, 384)", "(600, 9, 8)"], job
+    roomy = elbowroom.spawn(python(source)).wait()
+    job = elbowroom("run", "--", *python(source), prefix=memory_cap("500m").prefix)
+    assert (job.returncode, job.stdout) == (0, roomy.stdout) and "go to disk" in job.stderr, job
 
 
-def test_full_collections_stay_as_they_are_in_a_job_that_overflows_but_would_have_fitted(elbowroom, memory_cap):
-    source = """
-        import gc
-        untouched = bytes(220 << 20), bytes(30 << 20)
-        rows = [{"name": f"{n:0300}"} for n in range(150_000)]
-        print(gc.get_threshold()[2])
-    """
-    job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
-    assert job.stdout == "10\n" and elbowroom.journal().last("overflow"), job
+def test_the_ram_that_would_have_been_enough_is_right(elbowroom, memory_cap):
+    command = python("kept = [bytearray([n + 1]) * (4 << 20) for n in range(130)]")
+    roomy = memory_cap("2g")
+    elbowroom.spawn([*roomy.prefix, *command]).wait()
+    need_bytes = int((roomy.path / "memory.max_usage_in_bytes").read_text())
+    elbowroom("run", "--", *command, prefix=memory_cap(LIMIT).prefix)
+    assert need_bytes < elbowroom.journal().last("overflow")["enough_bytes"] < 1.15 * need_bytes
 
 
 def test_under_guard_in_a_running_process(elbowroom, memory_cap):
@@ -135,23 +161,48 @@ digest.update(ctypes.string_at(line))
     assert job.returncode == 0 and job.stdout == elbowroom.spawn(python(source)).wait().stdout, job
 
 
-def test_memory_comes_from_ram_again_once_there_is_room(elbowroom, memory_cap):
+def test_guard_can_be_left_and_entered_again(elbowroom, memory_cap):
     source = """
-        import time
-        def in_ram_mb():
-            return int(next(line for line in open("/proc/self/status") if "RssAnon" in line).split()[1]) >> 10
-        peak = [bytearray(b"x") * (4 << 20) for _ in range(100)]
-        del peak
-        time.sleep(0.1)
-        before, later = in_ram_mb(), bytearray(b"x") * (100 << 20)
-        print(in_ram_mb() - before)
+        import elbowroom
+        for _ in range(2):
+            with elbowroom.guard():
+                kept = bytearray()
+                for number in range(90):
+                    kept += bytes([number]) * (4 << 20)
+                print(kept.count(89) >> 20)
+                del kept
     """
-    job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
-    assert "go to disk" in job.stderr and int(job.stdout) >= 99, job
+    job = elbowroom.spawn([*memory_cap(LIMIT).prefix, *python(source)]).wait()
+    assert job.stdout == "4\n4\n" and job.stderr.count("go to disk") == 2, job
+
+
+def test_a_job_goes_on_being_moved_after_the_supervisor_is_killed(elbowroom, memory_cap):
+    source = """
+        import os
+        os.kill(os.getppid(), 9)
+        print(len([bytearray(b"x") * (4 << 20) for _ in range(100)]), "blocks")
+    """
+    job = elbowroom.start("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
+    wait_until(lambda: job.stdout == "100 blocks\n", describe=job.__repr__)
+
+
+def test_a_job_that_peaks_under_95_percent_is_never_stopped(elbowroom, memory_cap):
+    source = """
+        import mmap
+        untouched = bytes(8 << 30)
+        in_use = int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
+        memory = mmap.mmap(-1, int(0.945 * 2048 * 2**20) - in_use, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for at in range(0, len(memory), 4096): memory[at] = 1
+        print(open("/proc/self/status").read().split("Seccomp:")[1].split()[0])
+    """
+    job = elbowroom("run", "--", *python(source), prefix=memory_cap("2g").prefix)
+    assert job.stdout == "0\n" and not any(record["stops"] for record in elbowroom.journal().all("overflow")), job
 
 
 def test_a_job_that_fits_is_left_in_ram(elbowroom, memory_cap):
-    source = "kept = bytearray(b'x') * (170 << 20)\nfor _ in range(300): bytearray(b'y') * (20 << 20)"
+    source = "sparse = bytes(2 << 30)\nkept = bytearray(b'x') * (170 << 20)\n"
+    source += "for _ in range(300): bytearray(b'y') * (20 << 20)"
     job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
     assert job.returncode == 0 and "disk" not in job.stderr, job
 
@@ -169,11 +220,107 @@ def test_when_its_room_ends_the_job_is_killed_as_ever_and_the_verdict_says_why(e
 def test_memory_that_it_cannot_move_is_named_in_the_verdict(elbowroom, memory_cap):
     source = """
         import mmap
-        memory = mmap.mmap(-1, 600 << 20, mmap.MAP_PRIVATE)
+        private = bytearray(b"x") * (50 << 20)
+        memory = mmap.mmap(-1, 600 << 20, mmap.MAP_SHARED)
         for at in range(0, 600 << 20, 4096): memory[at] = 1
     """
     assert elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix).returncode == -9
-    assert any("maps memory itself" in line for line in elbowroom.verdict()["evidence"])
+    assert any("shared and locked memory cannot be moved" in line for line in elbowroom.verdict()["evidence"])
+
+
+def test_a_job_that_cannot_be_stopped_is_told_why(elbowroom, memory_cap):
+    source = """
+        import ctypes, os, time
+        if child := os.fork():
+            assert ctypes.CDLL(None).ptrace(0x4206, child, None, None) == 0
+            open("traced", "w").close()
+            os.kill(os.getpid(), os.WTERMSIG(os.waitpid(child, 0)[1]))
+        while not os.path.exists("traced"):
+            time.sleep(0.01)
+        kept = [time.sleep(0.002) or bytearray(b"x") * (1 << 20) for _ in range(500)]
+    """
+    job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
+    assert job.returncode == -signal.SIGKILL, job
+    assert any("a debugger or profiler is tracing it" in line for line in elbowroom.verdict()["evidence"]), (
+        elbowroom.journal().all("overflow")
+    )
+
+
+def test_a_segment_that_fits_neither_dev_shm_nor_ram_goes_to_disk(elbowroom, memory_cap, mounts):
+    mounts.shm("16m")
+    source = """
+        from multiprocessing import shared_memory
+        segment = shared_memory.SharedMemory(create=True, size=400 << 20)
+        for at in range(0, segment.size, 4096): segment.buf[at] = 1
+        print(sum(segment.buf[::4096]))
+        segment.close(); segment.unlink()
+    """
+    job = elbowroom("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
+    assert job.stdout == f"{100 << 10}\n" and "shared memory is kept on disk" in job.stderr, job
+
+
+def test_in_a_pod_it_takes_half_of_a_known_ephemeral_storage_limit(elbowroom, memory_cap, mounts):
+    volume = mounts.ext4("900m") / "kubernetes.io~empty-dir"
+    volume.mkdir()
+    folder = mounts.mount(["--bind", volume])
+    pod = {"KUBERNETES_SERVICE_HOST": "unused", "EPHEMERAL_STORAGE_LIMIT": str(200 << 20)}
+    source = "kept = [bytearray(b'x') * (4 << 20) for _ in range(150)]"
+    job = elbowroom("run", "--overflow", folder, "--", *python(source), prefix=memory_cap(LIMIT).prefix, env=pod)
+    assert job.returncode == -9 and 80 << 20 < elbowroom.journal().last("overflow")["peak_bytes"] <= 100 << 20, job
+
+
+def test_slurms_polled_limit_is_kept_to(elbowroom):
+    source = """
+        import time
+        def resident_mb():
+            return int(open("/proc/self/statm").read().split()[1]) >> 8
+        kept, most = [], 0
+        for number in range(120):
+            kept.append(bytearray([number]) * (4 << 20))
+            most = max(most, resident_mb())
+        for block in kept:
+            block.count(1)
+            most = max(most, resident_mb())
+        print(most)
+    """
+    slurm = {"SLURM_JOB_ID": os.getpid(), "SLURM_MEM_PER_NODE": 300, "SLURM_CONF": "/nowhere"}
+    assert int(elbowroom("run", "--", *python(source), env=slurm).stdout) < 300
+    assert json.loads(elbowroom("check", "--json", env=slurm).stdout)["memory"]["limit_bytes"] == 300 << 20
+
+
+@pytest.mark.slow
+def test_a_dask_worker_is_kept_under_its_nannys_limit(elbowroom):
+    source = """
+        import distributed, time
+        def work():
+            kept = [time.sleep(0.01) or bytearray([n]) * (4 << 20) for n in range(150)]
+            return sum(time.sleep(0.005) or block.count(149) for block in kept) >> 20
+        options = dict(n_workers=1, threads_per_worker=1, memory_limit="400MiB", dashboard_address=None)
+        with distributed.Client(host="127.0.0.1", **options) as client:
+            print(client.submit(work).result(), client.submit(int, 5).result(60))
+    """
+    job = elbowroom("run", "--", *python(source))
+    assert job.stdout == "4 5\n" and "go to disk" in job.stderr and "Restarting" not in job.stderr, job
+
+
+def test_under_ray_the_limit_is_its_threshold(elbowroom, memory_cap):
+    """scripts/rescue_jobs.py has a real Ray."""
+    ray = {"RAY_RAYLET_PID": os.getpid(), "RAY_memory_usage_threshold": 0.6}
+    source = "kept = [bytearray(b'x') * (4 << 20) for _ in range(100)]"
+    job = elbowroom("run", "--", *python(source), prefix=memory_cap("500m").prefix, env=ray)
+    assert job.returncode == 0 and "of 315 MB" in job.stderr, job
+
+
+@pytest.mark.slow
+def test_a_job_that_mostly_waits_for_its_pages_is_told_so(elbowroom, memory_cap):
+    source = """
+        import numpy
+        rows, generator = numpy.ones((4_000_000, 12)), numpy.random.default_rng(0)
+        while True:
+            rows[generator.integers(len(rows), size=1000)].sum()
+    """
+    job = elbowroom.start("run", "--", *python(source), prefix=memory_cap("200m").prefix)
+    assert "of RAM it would run at full speed" in job.expect("the job is slow", timeout=60).stderr
 
 
 def test_status_plan_and_report_know_of_it(elbowroom, memory_cap, tmp_path):
@@ -207,4 +354,4 @@ def test_a_leak_is_warned_of_with_the_time_left(elbowroom, memory_cap):
             time.sleep(0.1)
     """
     job = elbowroom.start("run", "--", *python(source), prefix=memory_cap(LIMIT).prefix)
-    assert "memory keeps growing" in job.expect("that room ends too in about").stderr
+    assert "memory keeps growing" in job.expect("no room for more in about").stderr

@@ -22,6 +22,9 @@ SIGNATURES = {
     "fopen fopen64": "NEW MODE",
     "freopen freopen64": "NEW MODE STREAM",
     "fclose": "STREAM",
+    "read": "in BUFFER 4",
+    "pread pread64": "in BUFFER 4 0",
+    "fread": "BUFFER 1 4 STREAM",
     "opendir": "FOLDER",
     "readdir readdir64": "LISTING",
     "mkstemp mkstemp64 mkdtemp": "TEMPLATE",
@@ -88,8 +91,6 @@ SIGNATURES = {
     "sigaction": "15 BUFFER BUFFER",
     "recvmsg": "socket BUFFER 64",
     "msync": "BUFFER 64 4",
-    "setrlimit setrlimit64": "4 BUFFER",
-    "prlimit prlimit64": "0 4 BUFFER BUFFER",
 }
 CALLS = {name: signature.split() for names, signature in SIGNATURES.items() for name in names.split()}
 RETURN_POINTERS = ("fopen", "freopen", "opendir", "readdir", "mkdtemp", "sem_open", "popen", "fts")

@@ -17,10 +17,7 @@ READ_NO_POINTER = """
     dup fcntl fcntl64 pipe pipe2 socket socketpair accept accept4 memfd_create epoll_create epoll_create1 eventfd
     signalfd timerfd_create inotify_init inotify_init1 posix_openpt getaddrinfo
     fork pthread_create bsd_signal sysv_signal sigset prctl
-    malloc calloc memalign aligned_alloc valloc pvalloc madvise
-"""
-UNDEFINED_FOR_A_BAD_POINTER = """
-    free realloc posix_memalign malloc_usable_size
+    madvise mremap
 """
 
 
@@ -28,7 +25,7 @@ def test_every_hook_is_in_the_table(needs):
     needs("nm")
     exported = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True).split()[2::3]
     hooks = {name for name in exported if "elbowroom" not in name and not name.startswith("__asan")}
-    untried = {*READ_NO_POINTER.split(), *UNDEFINED_FOR_A_BAD_POINTER.split()}
+    untried = READ_NO_POINTER.split()
     assert hooks == {*runpy.run_path(str(CALLER))["CALLS"], *untried}
 
 

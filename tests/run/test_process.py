@@ -177,7 +177,7 @@ def test_as_first_process_of_a_container(elbowroom, mounts):
         "supervisor.service.Supervisor.start",
         "protocol.shared_state.SharedState.__init__",
         "supervisor.core.server.Server._admit",
-        "supervisor.core.loop.Loop._drain",
+        "supervisor.core.loop.Loop.drain",
     ],
 )
 def test_no_bug_ends_the_job_or_strands_it(elbowroom, mounts, broken):

@@ -121,12 +121,14 @@ def _memory_text(memory: Memory) -> str:
     if memory.kind != "host":
         kind = "past which a job is slowed" if memory.reading.is_throttled else "here"
         source = f"the limit {kind}; the machine has {format_size(memory.host_bytes)}"
+    if memory.slurm_bytes:
+        source = f"the job's --mem in Slurm; the machine has {format_size(memory.host_bytes)}"
     overflow = f"elbowroom can move more to {memory.overflow_folder}"
     if not memory.overflow_folder:
         overflow = f"elbowroom cannot move memory to disk: {memory.why_no_overflow}"
     return (
-        f"{format_size(memory.free_bytes)} of {format_size(memory.reading.limit_bytes)} free ({source}), "
-        f"{format_size(swap) + ' of' if swap else 'no'} swap; {overflow}"
+        f"{format_size(memory.free_bytes)} of {format_size(memory.slurm_bytes or memory.reading.limit_bytes)} free "
+        f"({source}), {format_size(swap) + ' of' if swap else 'no'} swap; {overflow}"
     )
 
 
@@ -206,7 +208,7 @@ def _as_json(survey: Survey, traps: list[Trap], needs: list[Need]) -> dict[str, 
         "memory": memory
         and {
             "kind": memory.kind,
-            "limit_bytes": memory.reading.limit_bytes,
+            "limit_bytes": memory.slurm_bytes or memory.reading.limit_bytes,
             "free_bytes": memory.free_bytes,
             "swap_free_bytes": memory.reading.swap_free_bytes,
             "host_bytes": memory.host_bytes,

@@ -1,10 +1,9 @@
 """What a run was rescued from, what that cost, and what to ask for next time."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from elbowroom.diagnosis.gpu import describe_rescue
 from elbowroom.diagnosis.memory.patterns import loaders_need_bytes
@@ -58,8 +57,7 @@ def with_rescues(verdict: Verdict, journals: Sequence[Journal]) -> Verdict:
 def _of_ram(journal: Journal) -> Iterator[Rescue]:
     overflow, sample = journal.last("overflow"), journal.last("memory")
     if overflow and overflow["peak_bytes"]:
-        figures: Mapping[str, Any] = overflow  # older journals have only `enough_bytes`
-        need_bytes, cost_s = figures.get("needed_bytes") or figures["enough_bytes"], figures.get("cost_s")
+        need_bytes, cost_s = overflow["enough_bytes"], overflow.get("cost_s")
         how = f"up to {format_size(overflow['peak_bytes'])} of its memory was on disk in {overflow['folder']}"
         how += "" if cost_s is None else f", which cost about {format_duration(cost_s)}"
         enough = f"with {format_size(need_bytes)} of RAM, none would go to disk"

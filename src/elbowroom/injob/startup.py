@@ -1,7 +1,6 @@
 """Installs each hook when the job imports the module that it is for. Runs in every Python of the job: keep it light."""
 
 import atexit
-import gc  # noqa: F401 (for native/overflow/collector.c, which cannot import it)
 import os
 import sys
 
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
 # The job's module, and the sibling whose `install(module)` is called once it has been imported.
 HOOKS = {
     "zipfile": "zipguard",
+    "distributed.worker_memory": "dask_worker",
     "torch.utils.data.dataloader": "loader",
     "torch.cuda": "gpu",
     "accelerate.utils.memory": "gpu",

@@ -510,11 +510,16 @@ class MemoryWarningRecord(Stamped):
     checkpoint: OsText | None
 
 
-class _OverflowMount(Stamped, total=False):
+class _OverflowExtras(Stamped, total=False):
     mount: OsText | None
+    cost_s: float
+    stops: Count
+    longest_stop_s: float
+    obstacle: str | None
+    other_allocator: bool
 
 
-class OverflowRecord(_OverflowMount):
+class OverflowRecord(_OverflowExtras):
     k: Literal["overflow"]
     folder: OsText | None
     why_not: str | None
@@ -522,7 +527,6 @@ class OverflowRecord(_OverflowMount):
     peak_bytes: Count
     enough_bytes: Count
     ran_out: bool
-    other_allocator: bool
 
 
 class OomKillRecord(Stamped):

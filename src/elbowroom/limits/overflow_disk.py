@@ -1,16 +1,21 @@
-"""Which disk can stand in for RAM."""
+"""Whether memory can be moved to disk here, and to which."""
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 
+from elbowroom import libc
 from elbowroom.limits.mounts import Mount, mount_of, read_mounts, room_at
+from elbowroom.limits.procfs import status_fields
 
 NAME_PREFIX = ".elbowroom-memory-"
 
-# Those that keep a promise of blocks. On ZFS and F2FS a rewritten page needs new ones, and a full disk is a SIGBUS.
+# Those whose mapped pages are plain page cache. ZFS keeps a second copy of each, which no cgroup counts.
 _TYPES = ("ext4", "xfs", "btrfs", "overlay")
 _FIEMAP = 0xC020660B
+_OLDEST_LINUX = (5, 8)  # for a seccomp listener on all threads, which can let a call go on and learns of their end
+_PTRACE_INTERRUPT, _MAY_TRACE_ALL = 0x4207, 1 << 19
 
 
 def why_unfit(folder: str, mounts: list[Mount]) -> str | None:
@@ -23,7 +28,7 @@ def why_unfit(folder: str, mounts: list[Mount]) -> str | None:
     if mount.is_memory or mount.source.startswith(("/dev/zram", "/dev/ram")):
         return "it is kept in RAM"
     if mount.fstype not in _TYPES:
-        return f"{mount.fstype} cannot set room aside"
+        return f"{mount.fstype} is not a filesystem that memory is moved to"
     if not os.path.isdir(folder):
         return "it is not a folder"
     if not os.access(folder, os.W_OK | os.X_OK):
@@ -68,13 +73,23 @@ def find_overflow_folder(chosen: str | None, spill_folders: Sequence[str]) -> tu
 
 
 def _why_no_overflow() -> str | None:
-    """What rules it out whatever the disk."""
-    import resource
+    """What keeps the job from being stopped and moved, whatever the disk."""
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    if release < _OLDEST_LINUX or "user_notif" not in _setting("kernel/seccomp/actions_avail"):
+        return "moving memory needs Linux 5.8 or later, with seccomp"
+    scope = _setting("kernel/yama/ptrace_scope").strip()
+    if scope == "3" or (scope == "2" and not int(status_fields(os.getpid()).get("CapEff", "0"), 16) & _MAY_TRACE_ALL):
+        return f"the job cannot be stopped for a move, since kernel.yama.ptrace_scope is {scope}"
+    try:
+        libc.ptrace(_PTRACE_INTERRUPT, os.getpid())  # nothing is traced, so where it is allowed it finds no process
+    except ProcessLookupError:
+        return None
+    except OSError:
+        pass
+    return "the job cannot be stopped for a move, since ptrace is forbidden here"
 
-    for limit, name in ((resource.RLIMIT_AS, "ulimit -v"), (resource.RLIMIT_FSIZE, "ulimit -f")):
-        if resource.getrlimit(limit)[0] != resource.RLIM_INFINITY:
-            return f"`{name}` is set"
-    with contextlib.suppress(OSError), open("/proc/sys/vm/overcommit_memory") as file:
-        if file.read().strip() == "2":
-            return "this machine does not overcommit memory"
-    return None
+
+def _setting(name: str) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/sys/{name}") as file:
+        return file.read()
+    return ""

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 DELETED = " (deleted)"  # what the kernel puts after the path of a file that has lost its name
-STATE, PARENT, FLAGS, START_TIME = 0, 1, 6, 19  # positions in `stat_fields`
+# Positions in `stat_fields`.
+STATE, PARENT, FLAGS, MAJOR_FAULTS, USER_TICKS, START_TIME, RESIDENT_PAGES, START_OF_STACK = 0, 1, 6, 9, 11, 19, 21, 25
 
 
 class OpenFile(NamedTuple):
@@ -76,6 +77,15 @@ def mapped_files(pid: int, containing: str = "/", inodes: Collection[int] | None
                 major, minor = (int(number, 16) for number in device.split(b":"))
                 name = os.fsdecode(path.replace(b"\\012", b"\n"))
                 yield MappedFile(name, os.makedev(major, minor), int(inode), end - start)
+
+
+def status_fields(pid: int) -> dict[str, str]:
+    """The lines of /proc/PID/status by name; none for a process that has ended."""
+    try:
+        with open(f"/proc/{pid}/status", errors="replace") as file:
+            return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}
+    except OSError:
+        return {}
 
 
 def stat_fields(pid: int) -> list[bytes]:

@@ -14,6 +14,7 @@ from elbowroom.limits.leftovers import DeletedFile, Segment, deleted_files, stal
 from elbowroom.limits.memory import MemoryReading, find_memory
 from elbowroom.limits.mounts import SHM, Capacity, Mount, mount_of, read_mounts, room_at
 from elbowroom.limits.nvml import Card, read_cards
+from elbowroom.limits.other_killers import polled_slurm_limit
 from elbowroom.limits.overflow_disk import find_overflow_folder
 from elbowroom.limits.platform import detect_platform
 from elbowroom.limits.probes import Probe, latest_answers
@@ -55,6 +56,7 @@ class Memory:
     free_bytes: int
     overflow_folder: str | None
     why_no_overflow: str | None
+    slurm_bytes: int | None = None  # see `polled_slurm_limit`
 
 
 @dataclass(frozen=True)
@@ -182,5 +184,7 @@ def _memory() -> Memory | None:
         if source.kind != "host":
             host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         overflow = find_overflow_folder(None, ()) if sys.platform == "linux" else (None, "that needs Linux")
-        return Memory(source.kind, reading, host_bytes, reading.headroom_bytes - reading.swap_free_bytes, *overflow)
+        slurm_bytes = polled_slurm_limit(reading.limit_bytes)
+        free_bytes = min(reading.headroom_bytes - reading.swap_free_bytes, slurm_bytes or sys.maxsize)
+        return Memory(source.kind, reading, host_bytes, free_bytes, *overflow, slurm_bytes)
     return None

@@ -35,6 +35,14 @@ class LoaderMessage(TypedDict):
     loader: LoaderSettings
 
 
+class ResidentLimitMessage(TypedDict):
+    """The sender is killed, or given no more work, once its resident size is past these."""
+
+    type: Literal["resident_limit"]
+    kill_bytes: int
+    pause_bytes: int
+
+
 class _Revealed(TypedDict, total=False):
     source: str
     folder: str | None
@@ -212,6 +220,7 @@ Message = (
     SayMessage
     | ExceptionMessage
     | LoaderMessage
+    | ResidentLimitMessage
     | ProgressMessage
     | BestMessage
     | CollectivesMessage

@@ -13,6 +13,7 @@ from typing import Annotated
 from elbowroom import libc
 from elbowroom.protocol.c_struct import PATH_MAX, Int64, Struct, UInt64, c_struct
 from elbowroom.protocol.events import Event, RawEvent
+from elbowroom.protocol.paging import Paging
 
 PROTOCOL_VERSION = 6
 UNLIMITED = (1 << 63) - 1
@@ -21,7 +22,6 @@ _NAME_SLOTS = 1 << 18
 _CELL_BYTES, _RING_CELLS = 128, 1 << 14
 _FLUSH_LOCKS, _SEGMENT_SLOTS, _LINK_TEXT_BYTES = 64, 512, 80
 _EXPECTED_SLOTS, _PRUNED_SLOTS = 16, 1024
-_GAUGE_FIELDS, _SHARE_SLOTS, _CLAIM_SLOTS = 8, 256, 2048
 _QUOTA_SLOTS, _SPARED_SLOTS, _RAISED_SLOTS = 16, 8, 32
 _EVENT_BYTES = ctypes.sizeof(RawEvent)
 _EVENT = struct.Struct("=8xBBHH2xqQQq")  # RawEvent past its stamp, read several times as fast as by ctypes
@@ -49,49 +49,6 @@ class RaisedLimit(Struct):
 
 
 @c_struct
-class GaugeField(Struct):
-    name: Annotated[bytes, ctypes.c_char * 40]
-    weight: Int64
-
-
-@c_struct
-class Claim(Struct):
-    pid: Int64
-    start: UInt64
-    next: UInt64
-    end: UInt64
-
-
-@c_struct
-class OverflowShare(Struct):
-    pid: Int64
-    bytes: Int64
-
-
-@c_struct
-class OverflowState(Struct):
-    is_on: Int64
-    base_bytes: Int64
-    margin_bytes: Int64
-    working_bytes: Int64
-    over_until_ms: Int64
-    asked_bytes: Int64
-    credit_end_bytes: Int64
-    requested_bytes: Int64
-    short_until_ms: Int64
-    floor_bytes: Int64
-    peak_bytes: Int64
-    refusals: Int64
-    has_other_allocator: Int64
-    name_prefix: Annotated[bytes, ctypes.c_char * 56]
-    gauge: Annotated["ctypes.Array[GaugeField]", GaugeField * _GAUGE_FIELDS]
-    gauge_path: Annotated[bytes, ctypes.c_char * PATH_MAX]
-    folder: Annotated[bytes, ctypes.c_char * PATH_MAX]
-    shares: Annotated["ctypes.Array[OverflowShare]", OverflowShare * _SHARE_SLOTS]
-    claims: Annotated["ctypes.Array[Claim]", Claim * _CLAIM_SLOTS]
-
-
-@c_struct
 class QuotaSlot(Struct):
     device: UInt64
     left_bytes: Int64
@@ -112,7 +69,6 @@ class Page(Struct):
     silent: Int64
     paused_until_ms: Int64
     writes_under_way: Int64
-    prompt_until_ms: Int64
     answered_ms: Int64
     held_calls: Int64
     working_until_ms: Int64
@@ -133,12 +89,12 @@ class Page(Struct):
     quotas: Annotated["ctypes.Array[QuotaSlot]", QuotaSlot * _QUOTA_SLOTS]
     flush_locks: Annotated[Sequence[int], ctypes.c_int32 * _FLUSH_LOCKS]
     padding: Annotated[
-        bytes, ctypes.c_char * (4096 - 29 * 8 - _FLUSH_LOCKS * 4 - _QUOTA_SLOTS * 16 - _LINK_TEXT_BYTES - 64)
+        bytes, ctypes.c_char * (4096 - 28 * 8 - _FLUSH_LOCKS * 4 - _QUOTA_SLOTS * 16 - _LINK_TEXT_BYTES - 64)
     ]
     link_prefix: Annotated[bytes, ctypes.c_char * _LINK_TEXT_BYTES]
     socket_name: Annotated[bytes, ctypes.c_char * 64]
     segment_slots: Annotated["ctypes.Array[Segment]", Segment * _SEGMENT_SLOTS]
-    overflow: Annotated[OverflowState, OverflowState]
+    paging: Annotated[Paging, Paging]
     started_ms: Int64
     holds_all: Int64
     spared_devices: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * _SPARED_SLOTS]
@@ -217,10 +173,6 @@ class SharedState(Page):
                 self.writes_under_way = (state | 0xFFFFFFFF) + 1
                 return
             time.sleep(0.0005)
-
-    def retry_only_when_told(self, seconds: float) -> None:
-        """Keeps held calls from taking room before the supervisor has seen it. 0 ends it."""
-        self.prompt_until_ms = round((time.monotonic() + seconds) * 1000) if seconds else 0
 
     def keep_waiting(self, seconds: float) -> None:
         """Lets holds outlast their deadline for this long. A remedy renews it as it makes progress."""

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 _PACKAGE = os.path.dirname(os.path.abspath(elbowroom.__file__))
 LIBRARY = os.path.join(_PACKAGE, "_native", "libelbowroom.so")
 FULL_DISK_LIBRARY = os.path.join(_PACKAGE, "_native", "libfulldisk.so")
+BRAKE_LIBRARY = os.path.join(_PACKAGE, "_native", "libbrake.so")
 WITNESS = os.path.join(_PACKAGE, "_native", "signal-witness")
 BOOT_FOLDER = os.path.join(_PACKAGE, "injob", "boot")
 

@@ -1,6 +1,6 @@
-"""The supervisor's side of memory that overflows to disk: where to, how much, and what the user is told.
+"""The supervisor's side of memory that is moved to disk: where to, how much, and what the user is told.
 
-The job's processes decide for themselves, each time they allocate; see native/overflow/.
+The moving itself is done by another process; see supervisor/mover/.
 """
 
 from __future__ import annotations
@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING
 
 from elbowroom.errors import UsageError
 from elbowroom.limits.mounts import read_mounts, room_at, usable_bytes
-from elbowroom.limits.overflow_disk import NAME_PREFIX, find_overflow_folder, why_unfit
-from elbowroom.limits.procfs import stat_fields
+from elbowroom.limits.overflow_disk import find_overflow_folder, why_unfit
 from elbowroom.supervisor.core.preload import why_no_library
+from elbowroom.supervisor.memory.job_limits import JobLimits
 from elbowroom.supervisor.memory.overflow_strain import Strain
+from elbowroom.supervisor.memory.overflow_tuning import Tuning
+from elbowroom.supervisor.mover.handle import Ledger, Mover, margin_bytes
 from elbowroom.supervisor.options import OVERFLOW_OFF, Options
-from elbowroom.units import GIB, MIB, format_size
+from elbowroom.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from elbowroom.journal.records import OverflowRecord, Record
@@ -25,18 +27,8 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.run import Run
     from elbowroom.supervisor.tracking.disks import Disks
 
-_MARGIN_SHARE = 0.03
-_SMALL_MARGIN_BYTES, _SMALL_MARGIN_SHARE = 40 * MIB, 0.08  # a small limit still needs room for code and dirty pages
-_WORKING_SHARE, _MOST_WORKING_BYTES = 0.1, GIB  # see `working_room` in native/overflow/budget.c
-_WORKING_SHARE_OF_ROOM = 1 / 16  # it only buys speed, and must not be what fills a tight disk
 _SURVEY_S = 2.0
 _FEWEST_SAVES = 2
-_STALE_REQUEST_S = 5.0
-
-
-def margin_bytes(limit_bytes: int) -> int:
-    """What is kept free for the page cache, through which overflowed memory is used."""
-    return int(max(_MARGIN_SHARE * limit_bytes, min(_SMALL_MARGIN_BYTES, _SMALL_MARGIN_SHARE * limit_bytes)))
 
 
 def _find_folder(options: Options) -> tuple[str | None, str | None]:
@@ -54,176 +46,190 @@ def _find_folder(options: Options) -> tuple[str | None, str | None]:
 
 
 class Overflow:
-    """Service thread only."""
+    """Service thread only, except `take_room`."""
 
-    def __init__(self, run: Run, disks: Disks, source: MemorySource, reading: MemoryReading) -> None:
+    def __init__(self, run: Run, disks: Disks) -> None:
+        self.folder, self._why_not = _find_folder(run.options)
+        self.limits = JobLimits(run)
         self._run = run
         self._disks = disks
-        self._state = state = run.shared.overflow
-        self._folder, self._why_not = _find_folder(run.options)
+        self._mover: Mover | None = None
+        self._ledger = Ledger()  # all zeros until there is a mover
         self._strain = Strain(run)
-        self._bytes = self._room_bytes = self._free_bytes = self._refusals = 0
+        self._tuning = Tuning()
+        self._mount = run.mounts.holding(self.folder).point if self.folder else None
+        self._free_bytes = room_at(self.folder).free_bytes if self.folder else 0
+        self._room_bytes = self._free_bytes // 2
         self._save_bytes: dict[str, int] = {}  # by series, on the overflow's mount
         self._saves_left = _FEWEST_SAVES
         self._survey_at = 0.0
-        self._limit_bytes = reading.limit_bytes  # the one that it overflowed; its cgroup may be gone by the end
-        self._requested = (0, 0.0)
         self._recorded: tuple[float, OverflowRecord | None] = (-math.inf, None)
-        if self._folder:
-            self._mount = run.mounts.holding(self._folder).point
-            self._free_bytes = room_at(self._folder).free_bytes
-            self._room_bytes = state.floor_bytes = self._free_bytes // 2
-            state.folder, state.name_prefix = os.fsencode(self._folder), f"{NAME_PREFIX}{run.socket_name}-".encode()
-            self.follow(source, reading)
 
-    def follow(self, source: MemorySource, reading: MemoryReading) -> None:
-        if not self._folder:
+    def start(self, source: MemorySource, reading: MemoryReading) -> None:
+        """Before the job starts, and before the supervisor has threads."""
+        if not self.folder:
             return
-        state, (path, weights) = self._state, source.gauge()
-        state.is_on = False
-        self._is_host = source.folder is None
-        state.gauge_path = os.fsencode(path)
-        for field, (name, weight) in zip(state.gauge, [*weights.items(), *[("", 0)] * len(state.gauge)], strict=False):
-            field.name, field.weight = name.encode(), weight
-        self._publish(reading)
-        state.is_on = True
+        limits = self.limits.current(source, reading, 0.0, has_moved=False)
+        try:
+            self._mover = Mover(self._run.shared, self.folder, limits, self._free_bytes // 2, self._most_bytes())
+        except OSError as error:
+            self.folder, self._why_not = None, f"its helper process could not start ({error.strerror})"
+            return
+        self._ledger = self._mover.ledger
+        self._room_bytes = min(self._room_bytes, self._ledger.most_bytes)
+        self._run.processes.strangers.add(self._mover.pid)
 
-    def _publish(self, reading: MemoryReading) -> None:
-        state, margin = self._state, margin_bytes(reading.limit_bytes)
-        state.margin_bytes = margin
-        shares = (_WORKING_SHARE * reading.limit_bytes, _WORKING_SHARE_OF_ROOM * self._room_bytes)
-        state.working_bytes = int(min(*shares, _MOST_WORKING_BYTES))
-        state.base_bytes = (0 if self._is_host else reading.headroom_bytes + reading.used_bytes) - margin
-        most_bytes = max(0, reading.headroom_bytes - margin) // 2
-        if state.credit_end_bytes - state.asked_bytes > most_bytes:
-            state.credit_end_bytes = 0  # only the job sets it anew, since only it counts what is still untouched
+    def _most_bytes(self) -> int | None:
+        """Half of a pod's ephemeral storage. Kubernetes does not see nameless files, so nothing else would bound
+        them."""
+        if not self.folder or "KUBERNETES_SERVICE_HOST" not in os.environ:
+            return None
+        from elbowroom.limits.other_killers import ephemeral_storage_limit
+        from elbowroom.limits.platform import short_lived
+
+        limit_bytes = ephemeral_storage_limit()
+        is_ephemeral = short_lived(self.folder, self._run.mounts.holding(self.folder), "kubernetes")
+        return limit_bytes // 2 if limit_bytes and is_ephemeral else None
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._ledger.peak_disk_bytes)
 
     def is_catching(self, reading: MemoryReading) -> bool:
         """Whether the job can be expected to live past its limit."""
-        has_room = bool(self._folder) and self._room_bytes > 0 and not self._refusals
-        return has_room and reading.headroom_bytes > margin_bytes(reading.limit_bytes) / 4
+        ledger = self._ledger
+        has_room = bool(self._mover) and self._room_bytes > 0 and not ledger.refusals
+        return has_room and not ledger.obstacle and reading.headroom_bytes > margin_bytes(reading.limit_bytes) / 4
 
     def outlook(self) -> str:
         """A line for a warning about memory."""
-        if not self._folder:
+        if not self.folder:
             return f"it cannot overflow to disk: {self._why_not}"
-        if self._refusals:
-            return f"its overflow to {self._folder} has no more room"
-        room = format_size(self._room_bytes)
-        return f"at the limit, new allocations go to disk in {self._folder}, up to {room}"
+        if self._ledger.refusals:
+            return f"{self.folder} has no room for more of it"
+        if self._obstacle:
+            return f"a process's memory cannot be moved to disk, because {self._obstacle}"
+        return f"at the limit, memory that is not in use moves to {self.folder}, up to {format_size(self._room_bytes)}"
 
     def advice(self, mount: str) -> list[str]:
         """For the notice about a call that is held on `mount`."""
-        if not (self._bytes and mount == self._mount):
+        if not (self._ledger.disk_bytes and mount == self._mount):
             return []
-        size = format_size(self._bytes)
+        size = format_size(self._ledger.disk_bytes)
         return [f"{size} there is the job's memory, which has overflowed; next time, name another disk: --overflow DIR"]
 
+    def take_room(self, size_bytes: int) -> str | None:
+        """The folder, if it has room to spare for a shared segment of that size."""
+        if not self._mover or self._run.options.observe or size_bytes > self._room_bytes:
+            return None
+        self._room_bytes -= size_bytes
+        self._survey_at = 0.0
+        return self.folder
+
     def on_record(self, record: Record) -> None:
-        if record["k"] == "save" and self._folder and record["mount"] == self._mount:
+        if record["k"] == "save" and record["mount"] == self._mount:
             self._save_bytes[record["series"]] = record["bytes"]
         elif record["k"] == "progress" and record["saves_left"] is not None:
             most = record["save_limit"] + 1 if record["save_limit"] else math.inf
             self._saves_left = int(max(_FEWEST_SAVES, min(record["saves_left"], most)))
 
-    def look(self, reading: MemoryReading, now: float) -> None:
-        state, is_near = self._state, reading.headroom_bytes < 2 * margin_bytes(reading.limit_bytes)
-        if self._folder:
-            self._publish(reading)
-            self._drop_stale_request(now)
-            self._bytes = self._count() if state.peak_bytes else 0
-            if self._bytes or not state.peak_bytes:
-                self._limit_bytes = reading.limit_bytes
+    def look(self, source: MemorySource, reading: MemoryReading, now: float) -> None:
+        ledger = self._ledger
+        if self._mover:
+            if self.has_moved and (stretch := self._strain.look(ledger, self._room_bytes, self._enough_bytes, now)):
+                self._tuning.add(stretch)
+            first, *others = self.limits.current(source, reading, now, has_moved=self.has_moved)
+            self._mover.set_limits([first._replace(cache_bytes=self._tuning.cache_bytes(first.limit_bytes)), *others])
+            self._mover.set_read_ahead(self._tuning.read_ahead)
             if now >= self._survey_at:
-                is_wanted = state.peak_bytes or reading.headroom_bytes < reading.limit_bytes / 2
+                is_wanted = self.has_moved or reading.headroom_bytes < reading.limit_bytes / 2
                 self._survey_at = now + (_SURVEY_S if is_wanted else 15 * _SURVEY_S)
                 self._survey()
-            self._tell(reading)
-        if self._bytes:
-            self._strain.look(self._bytes, self._room_bytes, self._enough_bytes, now)
-        if is_near or state.peak_bytes or state.refusals:
+            self._tell()
+        if ledger.stops or reading.headroom_bytes < 2 * margin_bytes(reading.limit_bytes):
             self._record(now)
-
-    def _drop_stale_request(self, now: float) -> None:
-        """That of a process which was killed in the middle of an allocation."""
-        requested, since = self._requested
-        if self._state.requested_bytes != requested:
-            self._requested = (self._state.requested_bytes, now)
-        elif requested and now - since > _STALE_REQUEST_S:
-            self._state.requested_bytes = 0
-
-    def _count(self) -> int:
-        return sum(share.bytes for share in self._state.shares if share.pid and stat_fields(share.pid))
 
     def _survey(self) -> None:
         """It may have half of the room that there would be without it, and none that the next saves need."""
+        assert self._mount
+        ledger = self._ledger
         with contextlib.suppress(OSError):
             sample = self._disks.sample(self._mount)
             usable = self._free_bytes = usable_bytes(sample)
             for_saves = self._saves_left * sum(self._save_bytes.values())
-            self._room_bytes = max(0, min((usable - self._bytes) // 2, usable - for_saves))
-            self._state.floor_bytes = sample["free_bytes"] - self._room_bytes
+            self._room_bytes = max(0, min((usable - ledger.disk_bytes) // 2, usable - for_saves))
+            ledger.floor_bytes = sample["free_bytes"] - self._room_bytes
+            self._room_bytes = min(self._room_bytes, ledger.most_bytes - ledger.disk_bytes)
 
-    def _tell(self, reading: MemoryReading) -> None:
-        if self._state.peak_bytes:
-            used = format_size(reading.used_bytes)
-            # Room that was granted and is still untouched can be what makes it full.
-            held = used if reading.used_bytes > 0.8 * reading.limit_bytes else f"{used}, and more on its way,"
-            self._run.say_once(
+    def _tell(self) -> None:
+        ledger, run = self._ledger, self._run
+        if self.has_moved:
+            full = f"{format_size(ledger.used_bytes)} of {format_size(ledger.limit_bytes)}"
+            run.say_once(
                 "overflow",
-                f"memory is nearly full ({held} of {format_size(reading.limit_bytes)}), so new allocations go to disk "
-                f"in {self._folder} ({format_size(self._free_bytes)} free); the results stay the same",
+                f"RAM is nearly full ({full}), so parts of the job's memory that are not in use go to disk in "
+                f"{self.folder}. The results stay the same.",
             )
-        self._refusals = self._state.refusals
-        if self._refusals:
-            self._run.say_once(
+        if ledger.refusals:
+            run.say_once(
                 "overflow full",
-                f"{self._folder} has no room to spare for more memory, so it comes from RAM, which is nearly full",
+                f"{self.folder} has no room to spare for more of the job's memory, so the job may be killed. "
+                "Free some room there.",
             )
+        if ledger.bug:
+            bug, ledger.bug = ledger.bug.decode(errors="replace"), b""
+            run.say_once("overflow bug", f"internal error ({bug.splitlines()[-1]}); a move failed, the job goes on")
+            run.record({"k": "bug", "traceback": bug})
+
+    @property
+    def _obstacle(self) -> str | None:
+        return self._ledger.obstacle.decode(errors="replace") or None
 
     @property
     def _enough_bytes(self) -> int:
-        return self._limit_bytes + int(self._state.peak_bytes / (1 - _MARGIN_SHARE))
+        """The limit under which nothing would have been moved."""
+        ledger = self._ledger
+        needed_bytes = max(ledger.needed_bytes, ledger.used_bytes)
+        return int((needed_bytes + margin_bytes(needed_bytes)) / self.limits.kernel_share)
 
     def _record(self, now: float, *, last: bool = False) -> None:
+        ledger = self._ledger
         record: OverflowRecord = {
             "k": "overflow",
-            "folder": self._folder,
-            "mount": self._mount if self._folder else None,
+            "folder": self.folder,
+            "mount": self._mount,
             "why_not": self._why_not,
-            "bytes": self._bytes,
-            "peak_bytes": self._state.peak_bytes,
+            "bytes": ledger.disk_bytes,
+            "peak_bytes": ledger.peak_disk_bytes,
             "enough_bytes": self._enough_bytes,
-            "ran_out": bool(self._state.refusals),
-            "other_allocator": bool(self._state.has_other_allocator),
+            "ran_out": bool(ledger.refusals),
+            "cost_s": round(self._strain.cost_s(ledger), 1),
+            "stops": ledger.stops,
+            "longest_stop_s": ledger.longest_stop_ms / 1000,
+            "obstacle": self._obstacle,
         }
         recorded_at, recorded = self._recorded
-        is_news = not recorded or (bool(recorded["peak_bytes"]), recorded["ran_out"]) != (
-            bool(record["peak_bytes"]),
-            record["ran_out"],
-        )
+        is_news = not recorded or _news_in(recorded) != _news_in(record)
         if record != recorded and (last or is_news or now - recorded_at >= max(0.2, self._run.age_s / 300)):
             self._recorded = (now, record)
             self._run.record(record, essential=last or is_news)
 
-    def finish(self, reading: MemoryReading, now: float, *, has_failed: bool) -> None:
-        state = self._state
-        if not (has_failed or state.peak_bytes):
-            return
-        if state.peak_bytes:
-            self._tell(reading)
-        self._record(now, last=True)
-        if state.peak_bytes and not has_failed:
-            self._run.say(
-                f"the job finished with up to {format_size(state.peak_bytes)} of its memory on disk; "
-                f"with {format_size(self._enough_bytes)} of RAM it would have needed none"
-            )
-        if self._folder and (state.peak_bytes or self._recorded[1]):
-            self._remove_leftovers(self._folder)
+    def stop(self) -> None:
+        if self._mover:
+            self._mover.finish()
 
-    def _remove_leftovers(self, folder: str) -> None:
-        """Where files cannot be nameless, a process may have been killed before it unlinked its own."""
-        with contextlib.suppress(OSError):
-            for name in os.listdir(folder):
-                if name.startswith(self._state.name_prefix.decode()):
-                    os.unlink(os.path.join(folder, name))
+    def finish(self, now: float, *, has_failed: bool) -> None:
+        self.stop()
+        self._tell()
+        if has_failed or self.has_moved:
+            self._record(now, last=True)
+        if self.has_moved and not has_failed:
+            cost = format_duration(max(0.1, self._strain.cost_s(self._ledger)))
+            self._run.say(
+                f"the job finished with up to {format_size(self._ledger.peak_disk_bytes)} of its memory on disk, which "
+                f"cost about {cost}. With {format_size(self._enough_bytes)} of RAM it would have needed none."
+            )
+
+
+def _news_in(record: OverflowRecord) -> tuple[object, ...]:
+    return bool(record["peak_bytes"]), record["ran_out"], record.get("obstacle")

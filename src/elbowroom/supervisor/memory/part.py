@@ -27,25 +27,29 @@ if TYPE_CHECKING:
 
 _FASTEST_FILL = 4 * GIB  # bytes a second; one thread touches new pages at about half of that
 _SHORTEST_S, _LONGEST_S = 0.05, 1.0
+_MOVED_S = 0.5
 _RECORD_ANYWAY_S = 300.0
 
 
 class Memory(Part):
     def __init__(self, run: Run, disks: Disks) -> None:
         self.run = run
-        self._source = find_memory()
+        self._source = self._last_found = find_memory()
         self._reading = self._source.read()
         self._loaders = Loaders(run, self._source, self._reading)
         self._kills = Kills(run, self._source, self._reading)
-        self._overflow = Overflow(run, disks, self._source, self._reading)
-        self._warnings = MemoryWarnings(run, self._overflow.is_catching, self._overflow.outlook)
+        self._overflow = Overflow(run, disks)
+        self._warnings = MemoryWarnings(run, self._overflow)
         self._splitter = Splitter(run, disks, self._loaders, self._on_split)
-        self._spill = SegmentSpill(run, lambda: self._source.read(), self._loaders.is_worker)
+        self._spill = SegmentSpill(run, lambda: self._source.read(), self._loaders.is_worker, self._overflow)
         self._peak_bytes = 0
         self._next_search = 0.0
         self._moved = (time.monotonic(), self._reading.used_bytes)
         self._recorded = (-math.inf, 0)
         self._is_first_crash = True
+
+    def before_job(self) -> None:
+        self._overflow.start(self._source, self._reading)
 
     def job_environment(self) -> dict[str, str]:
         return self._loaders.environment
@@ -54,19 +58,19 @@ class Memory(Part):
         return self._overflow.advice(hold.mount)
 
     def disk_folder_for(self, pid: int, size_bytes: int) -> str | None:
-        """Where a process's new tensor goes when RAM is short. Any thread may ask."""
+        """Where a new segment goes when RAM is short. `pid` is 0 unless it is a tensor. Any thread may ask."""
         return self._spill.folder_for(pid, size_bytes)
 
     def tick(self, now: float) -> float:
         reading = self._read(now)
         self._loaders.refresh(reading, now)
         self._spill.refresh(reading, now)
-        self._overflow.look(reading, now)
+        self._overflow.look(self._source, reading, now)
         killed = self._kills.look(reading, self._loaders.worker_pids)
         self._record(reading, now, essential=killed and self._kills.is_news)
         self._splitter.consider(self._source, reading, now)
         self._warnings.look(reading, self._loaders, now)
-        return self._pause_s(reading, now)
+        return min(self._pause_s(reading, now), _MOVED_S if self._overflow.has_moved else math.inf)
 
     def _read(self, now: float) -> MemoryReading:
         with contextlib.suppress(OSError):  # the job's own cgroup ends with it; the last reading stands
@@ -80,14 +84,16 @@ class Memory(Part):
 
     def _search(self) -> None:
         source = find_memory(self.run.job_pid or "self")
-        if source != self._source and self._kills.job_is_alive():
+        # A process that is ending shows the root cgroup, so a job that seems to have lost its limit gets a second look.
+        is_settled = source.folder is not None or source == self._last_found
+        self._last_found = source
+        if source != self._source and is_settled and self._kills.job_is_alive():
             reading = source.read()
             if source.folder != self._source.folder:
                 self._peak_bytes = 0
             self._source = source
             self._loaders.follow(source, reading)
             self._kills.follow(source, reading)
-            self._overflow.follow(source, reading)
 
     def _pause_s(self, reading: MemoryReading, now: float) -> float:
         """The time that the headroom lasts at worst, but longer the longer that usage has stayed below its peak."""
@@ -129,6 +135,9 @@ class Memory(Part):
     def on_message(self, message: Message, pid: int) -> Reply | None:
         if message["type"] == "loader":
             self._loaders.watch_only(message.get("loader"))
+        elif message["type"] == "resident_limit":
+            self._overflow.limits.add_worker(pid, message["kill_bytes"], message["pause_bytes"])
+            self.tick(time.monotonic())
         elif message["type"] == "exception":  # the process waits for the reply, so it can still be measured
             from elbowroom.supervisor.memory.breakdown import address_space_of
 
@@ -145,9 +154,9 @@ class Memory(Part):
         reading = self._read(now)
         self._loaders.finish(now)
         self._spill.stop()
-        self._overflow.finish(reading, now, has_failed=end.failed)
+        self._overflow.finish(now, has_failed=end.failed)
         self._kills.look(reading, self._loaders.worker_pids, end)
         self._record(reading, now, essential=True)
 
     def on_switched_off(self) -> None:
-        self.run.shared.overflow.is_on = False  # nobody would tell of it, or keep its disk in bounds
+        self._overflow.stop()  # nobody would tell of it, or keep its disk in bounds

@@ -1,35 +1,42 @@
-"""Decides when a loader's new batch goes to a `--spill` disk, where the kernel can page it out, rather than to RAM.
+"""Decides when a new shared segment goes to a disk, where the kernel can page it out, rather than to RAM.
 
-No other segment goes there: a mapping of a disk file cannot be pinned, and NCCL and torch's checkpoint staging pin
-theirs. A batch is pinned by copying it."""
+Shared memory cannot be moved later, and a shared mapping of a disk file cannot be pinned, as NCCL and torch's
+checkpoint staging pin theirs. So only a loader's batch goes there early, since that is pinned by copying it. Any other
+segment goes there only if it fits neither /dev/shm nor RAM."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from elbowroom.limits.mounts import room_at
 from elbowroom.protocol.shared_state import UNLIMITED
-from elbowroom.supervisor.shm.shm_stores import look_at
 from elbowroom.units import GIB, MIB
 
 if TYPE_CHECKING:
     from elbowroom.limits.memory import MemoryReading
     from elbowroom.supervisor.core.run import Run
+    from elbowroom.supervisor.memory.overflow import Overflow
 
 # A segment stays in RAM if this many more of its size would fit: other workers are making such batches at the same
 # time, and each holds the samples and a private copy before it asks for a segment.
 _SPARE_SEGMENTS = 4
 _SMALLEST_BYTES = MIB // 4  # not worth a file, and most likely a lock or a counter
+_SHARED_SHARE = 0.75  # of the limit: what segments may take, once all private memory that is not in use has made way
 _LEFT_ON_DISK = 0.05
 _DISK_CHECK_S = 2.0
 _WASTED_SHARE = 1 / 64  # of the memory that is left: the most that segments may take before they are touched
 
 
 class SegmentSpill:
-    def __init__(self, run: Run, read: Callable[[], MemoryReading], is_worker: Callable[[int], bool]) -> None:
+    def __init__(
+        self, run: Run, read: Callable[[], MemoryReading], is_worker: Callable[[int], bool], overflow: Overflow
+    ) -> None:
+        self._overflow = overflow
         self._run, self._read, self._is_worker = run, read, is_worker
         self._usable: dict[str, int] = {}  # bytes by folder, the best first
         self._checked = -math.inf
@@ -46,42 +53,69 @@ class SegmentSpill:
         self._run.shared.shm_budget = UNLIMITED
 
     def _set_budget(self, reading: MemoryReading) -> None:
-        self._run.shared.shm_budget = reading.headroom_bytes // (_SPARE_SEGMENTS + 1) if self._usable else UNLIMITED
+        """Past it, the job asks before it makes a tensor."""
+        budget_bytes = UNLIMITED
+        if self._usable:
+            budget_bytes = reading.headroom_bytes // (_SPARE_SEGMENTS + 1)
+        elif self._overflow.has_moved:
+            budget_bytes = max(0, _room_for_segments(reading)) // (_SPARE_SEGMENTS + 1)
+        self._run.shared.shm_budget = budget_bytes
 
     def _find_disks(self) -> dict[str, int]:
         found = []
         for folder in self._run.options.spill:
             with contextlib.suppress(OSError):
-                seen = self._run.loop.on_mount(folder, partial(look_at, folder))
-                room, mount = seen.room, self._run.mounts.holding(seen.real_path, seen.device)
-                if not mount.is_memory and seen.is_writable:
-                    spare_bytes = min(10 * GIB, int(room.total_bytes * _LEFT_ON_DISK))
-                    found.append((mount.is_remote, folder, room.free_bytes - spare_bytes))
+                if place := self._run.loop.on_mount(folder, partial(self._look_at, folder)):
+                    found.append(place)
         return {folder: size for _, folder, size in sorted(found, key=lambda entry: entry[0])}
+
+    def _look_at(self, folder: str) -> tuple[bool, str, int] | None:
+        """Whether it is remote, its name and its room; None if it cannot hold a mapped file. Blocks if its mount
+        does."""
+        from elbowroom.fileops.bucket import is_bucket
+
+        mount, room = self._run.mounts.holding(os.path.realpath(folder), os.stat(folder).st_dev), room_at(folder)
+        if mount.is_memory or is_bucket(folder) or not os.access(folder, os.W_OK):
+            return None
+        return mount.is_remote, folder, room.free_bytes - min(10 * GIB, int(room.total_bytes * _LEFT_ON_DISK))
 
     def folder_for(self, pid: int, size_bytes: int) -> str | None:
         """Runs on the server's thread, so it touches no disk."""
-        usable = self._usable
-        if not usable:
+        if size_bytes < _SMALLEST_BYTES or not (self._usable or self._overflow.folder):
             return None
         try:
             reading = self._read()
         except OSError:
             return None
         self._set_budget(reading)
-        spare_bytes = min(_SPARE_SEGMENTS * size_bytes, reading.limit_bytes // 2)
-        if (
-            size_bytes < _SMALLEST_BYTES
-            or reading.headroom_bytes >= size_bytes + spare_bytes
-            or not self._is_worker(pid)
-        ):
-            return None
-        folder = next((folder for folder, free_bytes in usable.items() if free_bytes >= size_bytes), None)
+        if pid:
+            is_short = self._is_worker(pid) and self._is_short_for_batch(size_bytes, reading)
+        else:
+            is_short = size_bytes > _room_for_segments(reading)
+        folder = self._take_room(size_bytes) if is_short else None
         if folder:
-            usable[folder] -= size_bytes
             self._run.loop.post(lambda: self._tell(folder))
+        return folder
+
+    def _is_short_for_batch(self, size_bytes: int, reading: MemoryReading) -> bool:
+        """With no `--spill` folder, only once RAM has really run out."""
+        wanted_bytes = size_bytes + min(_SPARE_SEGMENTS * size_bytes, reading.limit_bytes // 2)
+        if self._usable:
+            return reading.headroom_bytes < wanted_bytes
+        return self._overflow.has_moved and _room_for_segments(reading) < wanted_bytes
+
+    def _take_room(self, size_bytes: int) -> str | None:
+        usable = self._usable
+        folder = next((folder for folder, free_bytes in usable.items() if free_bytes >= size_bytes), None)
+        if not folder:
+            return self._overflow.take_room(size_bytes)
+        usable[folder] -= size_bytes
         return folder
 
     def _tell(self, folder: str) -> None:
         self._run.say_once("segments on disk", f"memory is short, so new shared memory is kept on disk in {folder}")
         self._checked = -math.inf  # segments come and go quickly, and their room with them
+
+
+def _room_for_segments(reading: MemoryReading) -> int:
+    return int(_SHARED_SHARE * reading.limit_bytes) - reading.shmem_bytes

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 from elbowroom.units import GIB, format_duration, format_size
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Sequence
 
     from elbowroom.journal.records import AddressSpaceRecord, ProcessesRecord, Record
     from elbowroom.limits.memory import MemoryReading
     from elbowroom.supervisor.core.run import Run
     from elbowroom.supervisor.memory.loaders import Loaders
+    from elbowroom.supervisor.memory.overflow import Overflow
 
 _CLOSE_SHARE, _CLOSE_BYTES = 0.05, 2 * GIB
 _WINDOWS = 4
@@ -44,9 +45,8 @@ def steady_rise(points: Sequence[tuple[float, int]]) -> float | None:
 
 
 class MemoryWarnings:
-    def __init__(self, run: Run, is_overflowing: Callable[[MemoryReading], bool], outlook: Callable[[], str]) -> None:
-        self._is_overflowing = is_overflowing
-        self._outlook = outlook
+    def __init__(self, run: Run, overflow: Overflow) -> None:
+        self._overflow = overflow
         self._run = run
         self._points: list[tuple[float, int]] = []
         self._spacing_s = 0.25
@@ -69,7 +69,7 @@ class MemoryWarnings:
     def look(self, reading: MemoryReading, loaders: Loaders, now: float) -> None:
         headroom = reading.headroom_bytes
         close_bytes = min(_CLOSE_BYTES, _CLOSE_SHARE * reading.limit_bytes)
-        has_relief = loaders.can_back_off or self._is_overflowing(reading)
+        has_relief = loaders.can_back_off or self._overflow.is_catching(reading)
         if headroom < close_bytes and not has_relief and "close" not in self._warned:
             fate = "slow the job to a crawl" if reading.is_throttled else "kill the job"
             headline = f"memory is nearly used up ({_used(reading)}); if this continues, the kernel will {fate}"
@@ -83,7 +83,7 @@ class MemoryWarnings:
             if len(self._points) > _KEPT_POINTS:
                 self._points, self._spacing_s = self._points[::2], 2 * self._spacing_s
             # Once it overflows, what runs out is the room on disk, and `Strain` warns of that.
-            is_on_disk = self._run.shared.overflow.peak_bytes and self._is_overflowing(reading)
+            is_on_disk = self._overflow.has_moved and self._overflow.is_catching(reading)
             if headroom < reading.limit_bytes / 2 and not (is_on_disk or self._warned.keys() & {"trend", "close"}):
                 self._look_ahead(reading, headroom + backlog, now)
 
@@ -121,7 +121,7 @@ class MemoryWarnings:
             if has_copies(self._split):
                 lines += [f"  {describe_copies(self._split)}", f"  to avoid that, {COPY_ON_WRITE_FIX}"]
         if level in ("close", "trend"):
-            lines.append(f"  {self._outlook()}")
+            lines.append(f"  {self._overflow.outlook()}")
         if self._checkpoint:
             lines.append(f"  the newest whole checkpoint is {self._run.short(self._checkpoint)}")
         self._run.say(*lines)

@@ -125,7 +125,9 @@ class Notify(Part):
                 self._send("is running out of room", [record["text"]], "warning")
             case "overflow" if record["peak_bytes"] and not self._has_overflowed:
                 self._has_overflowed = True
-                text = f"Memory is nearly full, so new allocations go to disk in {record['folder']}. The job goes on."
+                text = (
+                    f"Memory is nearly full, so memory that is not in use moves to {record['folder']}. The job goes on."
+                )
                 self._send("is overflowing to disk", [text], "warning")
             case "memory_warning" if record["level"] == "killed":
                 self._send("has lost a process, and may hang", [record["text"]], "failure")

@@ -103,7 +103,10 @@ class Backings:
     def back_segment(self, pid: int, request: requests.Request) -> Lifted | None:
         """None where the job has to get its error. Also for the server's thread. Raises OSError."""
         size_bytes = request.size_bytes + request.need_bytes
-        if is_tensor(request.path) and (folder := self._disk_folder_for(pid, size_bytes)):
+        folder = self._disk_folder_for(pid, size_bytes) if is_tensor(request.path) else None
+        if not folder and not request.flags & requests.OPTIONAL:
+            folder = self._disk_folder_for(0, size_bytes)
+        if folder:
             return self._make_on_disk(folder, partial(self._create_segment, folder, request))
         if request.flags & requests.OPTIONAL or not self._fits_in_memory(request, size_bytes):
             return None
