@@ -10,7 +10,7 @@ from elbowroom.limits.other_killers import polled_slurm_limit, ray_share
 from elbowroom.limits.procfs import RESIDENT_PAGES, all_pids, stat_fields
 from elbowroom.protocol.paging import ALL_MEMBERS
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.mover.handle import Limit, margin_bytes
+from elbowroom.supervisor.mover.ledger import Limit, margin_bytes
 
 _Gauge = tuple[str, tuple[tuple[str, int], ...]]
 

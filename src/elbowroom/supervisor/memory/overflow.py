@@ -17,7 +17,8 @@ from elbowroom.supervisor.core.preload import why_no_library
 from elbowroom.supervisor.memory.job_limits import JobLimits
 from elbowroom.supervisor.memory.overflow_strain import Strain
 from elbowroom.supervisor.memory.overflow_tuning import Tuning
-from elbowroom.supervisor.mover.handle import Ledger, Mover, margin_bytes
+from elbowroom.supervisor.mover.handle import Mover
+from elbowroom.supervisor.mover.ledger import Ledger, margin_bytes
 from elbowroom.supervisor.options import OVERFLOW_OFF, Options
 from elbowroom.units import format_duration, format_size
 

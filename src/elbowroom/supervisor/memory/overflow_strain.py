@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from elbowroom.limits.procfs import MAJOR_FAULTS, USER_TICKS, stat_fields
 from elbowroom.supervisor.memory.overflow_tuning import Stretch
-from elbowroom.supervisor.memory.warnings import steady_rise
+from elbowroom.supervisor.memory.trend import steady_rise
 from elbowroom.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from elbowroom.supervisor.core.run import Run
-    from elbowroom.supervisor.mover.handle import Ledger
+    from elbowroom.supervisor.mover.ledger import Ledger
 
 _SPACING_S = 0.5
 _KEPT_POINTS = 240

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from elbowroom.supervisor.mover.handle import ReadAhead
+from elbowroom.supervisor.mover.ledger import ReadAhead
 
 _PAGING_SHARE = 0.25
 _CACHE_STEP, _MOST_CACHE = 1 / 8, 3 / 8  # of the limit

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import time
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from elbowroom.supervisor.memory.trend import steady_rise
 from elbowroom.units import GIB, format_duration, format_size
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
 
     from elbowroom.journal.records import AddressSpaceRecord, ProcessesRecord, Record
     from elbowroom.limits.memory import MemoryReading
@@ -19,29 +18,9 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.memory.overflow import Overflow
 
 _CLOSE_SHARE, _CLOSE_BYTES = 0.05, 2 * GIB
-_WINDOWS = 4
-_SHORTEST_TREND_S = 8.0
 _KEPT_POINTS = 240
 _AGAIN_S = 1800.0
 _LONGEST_LOADING_S = 1800.0
-
-
-def steady_rise(points: Sequence[tuple[float, int]]) -> float | None:
-    """Bytes a second, if the later half of (time, bytes) points climbs throughout and is not levelling off.
-
-    It follows each window's lowest point, so an epoch's sawtooth or a checkpoint's spike is no trend."""
-    first, last = points[0][0], points[-1][0]
-    width_s = (last - first) / 2 / _WINDOWS
-    if width_s * _WINDOWS < _SHORTEST_TREND_S:
-        return None
-    edges = [last - width_s * count for count in range(_WINDOWS, -1, -1)]
-    windows = [[size for at, size in points if start <= at <= end] for start, end in pairwise(edges)]
-    if not all(windows):
-        return None
-    steps = [after - before for before, after in pairwise(map(min, windows))]
-    if min(steps) <= 0 or min(steps) < max(steps) / 3 or steps[-1] < 0.7 * steps[0]:
-        return None
-    return sum(steps) / len(steps) / width_s
 
 
 class MemoryWarnings:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from elbowroom.protocol.paging import Gauge, Paging
 from elbowroom.supervisor.mover.brake import Brake
-from elbowroom.supervisor.mover.handle import Ledger
+from elbowroom.supervisor.mover.ledger import Ledger
 from elbowroom.supervisor.mover.memory import Mapping, detailed_mappings
 from elbowroom.supervisor.mover.store import Origins
 

@@ -9,7 +9,7 @@ from functools import cache
 from elbowroom.protocol.paging import GAUGE_SLOTS, Gauge, Seized, Watch
 from elbowroom.protocol.shared_state import SharedState
 from elbowroom.supervisor.core.preload import BRAKE_LIBRARY
-from elbowroom.supervisor.mover.handle import Limit, ahead_bytes, margin_bytes
+from elbowroom.supervisor.mover.ledger import Limit, ahead_bytes, margin_bytes
 
 _CORE_FILL_BYTES = 10**10  # a second, in huge pages
 _MOST_FILLING_CORES = 12  # more are held back by the memory itself

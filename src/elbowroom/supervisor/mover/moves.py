@@ -20,7 +20,7 @@ from elbowroom.supervisor.mover import pins
 from elbowroom.supervisor.mover.accounts import Accounts
 from elbowroom.supervisor.mover.agent import Agent
 from elbowroom.supervisor.mover.brake import Brake
-from elbowroom.supervisor.mover.handle import Ledger, ReadAhead, margin_bytes
+from elbowroom.supervisor.mover.ledger import Ledger, ReadAhead, margin_bytes
 from elbowroom.supervisor.mover.memory import Mapping, detailed_mappings
 from elbowroom.supervisor.mover.raw_calls import RawCalls
 from elbowroom.supervisor.mover.stop import Process, Stop

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from elbowroom.supervisor.mover.brake import Brake
-from elbowroom.supervisor.mover.handle import MESSAGE_BYTES, Ledger, Limit
+from elbowroom.supervisor.mover.ledger import MESSAGE_BYTES, Ledger, Limit
 
 if TYPE_CHECKING:
     from elbowroom.protocol.paging import Gauge

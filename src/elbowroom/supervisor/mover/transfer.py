@@ -11,7 +11,7 @@ from elbowroom import libc
 from elbowroom.protocol.paging import ORDER_RANGES, Order, OrderKind
 from elbowroom.supervisor.mover.accounts import Accounts, Stored
 from elbowroom.supervisor.mover.agent import Agent, Range
-from elbowroom.supervisor.mover.handle import Ledger
+from elbowroom.supervisor.mover.ledger import Ledger
 from elbowroom.supervisor.mover.memory import PAGE, SHARED
 from elbowroom.supervisor.mover.stop import Process
 from elbowroom.supervisor.mover.store import MemoryFile
