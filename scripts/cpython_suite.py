@@ -1,6 +1,6 @@
-"""Runs parts of CPython's own test suite bare, and with all memory overflowing, and compares the outcomes.
+"""Runs parts of CPython's own test suite, or numpy's core tests, bare and with memory moved throughout, and compares.
 
-python scripts/cpython_suite.py [MODULE...]
+python scripts/cpython_suite.py [MODULE...|numpy]
 """
 
 import re
@@ -9,9 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-MODULES = ["os", "mmap", "threading", "subprocess", "multiprocessing", "pickle", "gc", "ctypes"]
-# It lists all of a child's descriptors, and a process with overflowed memory has two more, for its files.
-EXPECTED = {"test_pass_fds_redirected"}
+MODULES = ["os", "mmap", "threading", "subprocess", "multiprocessing", "pickle", "gc", "ctypes", "signal", "numpy"]
 # Some builds of Python leave out the package that starts these tests, though they have the tests themselves.
 MULTIPROCESSING = (
     "from test import _test_multiprocessing as tests\ntests.install_tests_in_module_dict(globals(), 'fork')\n"
@@ -25,10 +23,12 @@ def outcome(prefix: list[str], module: str, folder: str) -> tuple[tuple[list[str
     if module == "multiprocessing":
         Path(folder, f"test_{module}.py").write_text(MULTIPROCESSING)
         command.append(f"--testdir={folder}")
+    if module == "numpy":
+        command = [*prefix, sys.executable, "-m", "pytest", "-q", "-rfE", "-m", "not slow", "--pyargs", "numpy._core"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    counts = re.findall(r"^Ran (\d+) tests?", done.stdout, re.MULTILINE)
-    failures = re.findall(r"^(?:FAIL|ERROR): (.*)", done.stdout, re.MULTILINE)
-    return (counts, sorted(name for name in failures if name.split()[0] not in EXPECTED)), done.stderr
+    counts = re.findall(r"^Ran \d+ tests?|\d+ passed", done.stdout, re.MULTILINE)
+    failures = re.findall(r"^(?:FAIL:|FAILED|ERROR:?) (\S+(?: \(.*)?)", done.stdout, re.MULTILINE)
+    return (counts, sorted(failures)), done.stderr
 
 
 def main() -> int:
@@ -36,11 +36,19 @@ def main() -> int:
     for module in sys.argv[1:] or MODULES:
         with tempfile.TemporaryDirectory() as folder:
             bare, _ = outcome([], module, folder)
-            guard = ["env", f"ELBOWROOM_HOME={folder}/home", sys.executable, str(FORCED), "run", "--"]
+            guard = [
+                "env",
+                f"ELBOWROOM_HOME={folder}/home",
+                "MOVE_EVERY_MS=200",
+                sys.executable,
+                str(FORCED),
+                "run",
+                "--",
+            ]
             forced, said = outcome(guard, module, folder)
         is_same = bare == forced and bare[0] and "go to disk" in said
         differences += not is_same
-        print(module, f"same: {bare}" if is_same else f"DIFFERENT: bare {bare}, overflowing {forced}", flush=True)
+        print(module, f"same: {bare}" if is_same else f"DIFFERENT: bare {bare}, moved {forced}", flush=True)
     return 1 if differences else 0
 
 

@@ -67,7 +67,7 @@ INCIDENTS = [
     Incident("TMPDIR", "incidents/temporary.py", Machine(disk="40m"), SPILL, "TMPDIR"),
     Incident("inodes", "incidents/inodes.py", Machine(inodes=300), SPILL, is_expected=False),
     Incident("a loader's queue", "growing_batches.py", Machine(memory="1200m")),
-    Incident("copy-on-write", "incidents/copy_on_write.py", Machine(memory="600m"), is_expected=False),
+    Incident("copy-on-write", "incidents/copy_on_write.py", Machine(memory="600m")),
 ]
 
 

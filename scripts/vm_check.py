@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Checks elbowroom against cgroup v2, a real ext4 quota and real NFS, in an emulated machine. Needs no root or KVM.
+"""Checks elbowroom against cgroup v2, swap, Yama, a real ext4 quota and real NFS, in an emulated machine. Needs no root
+or KVM.
 
 The guest boots Debian's kernel, sees this machine's files read-only, and runs vm_check_guest.py with this Python. It
 has no network card: its NFS server is on its own loopback. Needs qemu-system-x86, busybox-static, cpio, e2fsprogs, kmod
@@ -19,7 +20,7 @@ import threading
 from pathlib import Path
 
 GUEST = Path(__file__).resolve().with_name("vm_check_guest.py")
-MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 quota_v2 nfsd nfsv3 nfsv4"
+MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 zram lzo-rle quota_v2 nfsd nfsv3 nfsv4"
 DISKS = {"vda": "256M", "vdb": None, "vdc": "256M", "vdd": "256M"}  # ext4 with quotas; vdb is for swap
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
@@ -114,7 +115,12 @@ def main() -> int:
     args = parser.parse_args()
     program("setquota")
     with tempfile.TemporaryDirectory() as folder:
-        return 0 if boot(Path(folder), args.kernel or fetch_kernel(Path(folder)), args.checks) else 1
+        kernel = args.kernel or fetch_kernel(Path(folder))
+        boots = (
+            [args.checks] if args.checks else [["[!v]*"], ["v1_*"]]
+        )  # memory is on cgroup v1 or on v2 for a whole boot
+        passes = [boot(Path(tempfile.mkdtemp(dir=folder)), kernel, checks) for checks in boots]
+    return 0 if all(passes) else 1
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import traceback
 from pathlib import Path
@@ -20,6 +21,7 @@ MIB = 1 << 20
 USER = 1000
 CGROUPS, DISK = Path("/sys/fs/cgroup"), Path("/run/disk")
 SWAP, SWAPPINESS = "/dev/vdb", Path("/proc/sys/vm/swappiness")
+YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 # An ordinary user, since root is exempt from quotas. It may read anything, as Python may be in a private home.
 AS_USER = ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups", "--securebits=+no_setuid_fixup"]
 AS_USER += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
@@ -69,6 +71,12 @@ PINNED = """
     taken_by(lambda: lock(mmap.mmap(file.fileno(), size)))
     taken_by(lambda: lock(mmap.mmap(-1, size, mmap.MAP_PRIVATE)))
     taken_by(lambda: [os.write(os.pipe()[1], bytes(1 << 16)) for _ in range(size >> 16)])
+"""
+NOISE = """
+    import os, sys
+    noise = os.urandom(1 << 20)  # which zram cannot compress
+    kept = [noise + b"%d" % number for number in range(int(sys.argv[1]))]
+    print("whole" if all(block == noise + b"%d" % number for number, block in enumerate(kept)) else "damaged")
 """
 # Each needs about 300 MB, and prints the seconds that it took and a digest.
 TWICE_THE_LIMIT = {
@@ -246,6 +254,63 @@ def check_overflow(elbowroom):
         )
 
 
+def is_rescued(elbowroom, prefix, megabytes, folder):
+    job = elbowroom.start("run", "--overflow", folder, "--", *python(NOISE, megabytes), prefix=prefix).wait(900)
+    assert (job.returncode, job.stdout) == (0, "whole\n") and "memory on disk" in job.stderr, job
+
+
+@contextlib.contextmanager
+def zram():
+    """The machine has 1 GiB of swap meanwhile, which is itself RAM."""
+    Path("/sys/block/zram0/disksize").write_text("1G")
+    subprocess.run("mkswap /dev/zram0 && swapon /dev/zram0", shell=True, check=True, capture_output=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["swapoff", "/dev/zram0"], check=True)
+        Path("/sys/block/zram0/reset").write_text("1")
+
+
+def check_rationed_swap(elbowroom):
+    """a job is saved although the machine has swap, of which its cgroup may use a little"""
+    with zram(), overflow_disk() as folder:
+        is_rescued(elbowroom, limited(150, settings={"memory.swap.max": 30 * MIB}), 300, folder)
+
+
+def check_no_cgroup(elbowroom):
+    """a job that needs more than the machine has is saved, with zram and with no limit"""
+    with zram(), overflow_disk() as folder:
+        is_rescued(elbowroom, AS_USER, 2000, folder)
+
+
+def check_yama(elbowroom):
+    """under Yama's scope 1 `run` and guard() save an ordinary user's job; under scope 2 `check` says why they cannot"""
+    with overflow_disk() as folder:
+        YAMA.write_text("1")
+        is_rescued(elbowroom, limited(150), 200, folder)
+        guarded = f"import elbowroom; elbowroom.guard(overflow={str(folder)!r})\n{textwrap.dedent(NOISE)}"
+        job = elbowroom.spawn([*limited(150), *python(guarded, 200)]).wait(900)
+        assert job.stdout == "whole\n", job
+    YAMA.write_text("2")
+    said = elbowroom("check", prefix=AS_USER).stdout
+    YAMA.write_text("0")
+    assert "ptrace_scope is 2" in " ".join(said.split()), said
+
+
+def check_v1_generations(elbowroom):
+    """a job is saved on cgroup v1 with the multi-generation LRU, which writes no dirty page back for it"""
+    Path("/sys/kernel/mm/lru_gen/enabled").write_text("y")
+    top = own_folder("/run")
+    subprocess.run(["mount", "-t", "cgroup", "-o", "memory", "memory", top], check=True)
+    (top / "job").mkdir()
+    (top / "job/memory.limit_in_bytes").write_text(str(150 * MIB))
+    with overflow_disk() as folder:
+        for _ in range(3):
+            is_rescued(
+                elbowroom, ["sh", "-c", 'echo $$ > "$0" && exec "$@"', top / "job/cgroup.procs", *AS_USER], 300, folder
+            )
+
+
 def main():
     if not os.path.ismount(DISK):
         sys.exit("this runs inside the machine that vm_check.py boots")
@@ -254,7 +319,8 @@ def main():
     patterns = sys.argv[1:] or ["*"]
     if unknown := [pattern for pattern in patterns if not fnmatch.filter(checks, pattern)]:
         sys.exit(f"no such check: {', '.join(sorted(unknown))}; there are {', '.join(checks)}")
-    (CGROUPS / "cgroup.subtree_control").write_text("+memory")
+    if not all(pattern.startswith("v1_") for pattern in patterns):
+        (CGROUPS / "cgroup.subtree_control").write_text("+memory")
     failures = 0
     for name in dict.fromkeys(name for pattern in patterns for name in fnmatch.filter(checks, pattern)):
         os.environ["ELBOWROOM_HOME"] = str(own_folder("/run"))

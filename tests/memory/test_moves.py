@@ -2,14 +2,13 @@
 
 import os
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
 from support.jobs import wait_until
-from support.moving import FORCED, mover_of, start_moving
+from support.moving import FORCED, build_stress, mover_of, start_moving
 
 MADVISE, MREMAP = (28, 25) if os.uname().machine == "x86_64" else (233, 216)
 WAYS = {
@@ -276,10 +275,7 @@ print("mover", open(f"/proc/{os.getppid()}/task/{os.getppid()}/children").read()
 
 @pytest.fixture(scope="module")
 def stress(tmp_path_factory):
-    program = tmp_path_factory.mktemp("stress") / "stress"
-    source = Path(__file__).with_name("stress.c")
-    subprocess.run(["cc", "-O3", "-march=native", "-D_GNU_SOURCE", "-pthread", source, "-o", program], check=True)
-    return program
+    return build_stress(tmp_path_factory.mktemp("stress"))
 
 
 def stops_so_far(elbowroom):

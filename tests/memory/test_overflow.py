@@ -9,6 +9,7 @@ import pytest
 
 from support.jobs import JOBS as JOB_FILES
 from support.jobs import python, wait_until
+from support.moving import RACES
 
 LIMIT = "300m"
 DIGEST = "import hashlib; digest = hashlib.sha256()\n{}\nprint('digest', digest.hexdigest())"
@@ -38,19 +39,6 @@ memory = mmap.mmap(-1, 420 << 20, mmap.MAP_PRIVATE)
 for at in range(0, len(memory), 4096): memory[at] = at % 251
 digest.update(memory)
 """,
-    "threads at full speed": """
-import numpy, threading
-arrays = [numpy.empty(110 << 20, numpy.uint8) for _ in range(4)]
-threads = [threading.Thread(target=array.fill, args=(n + 1,)) for n, array in enumerate(arrays)]
-for thread in threads: thread.start()
-for thread in threads: thread.join()
-for array in arrays: digest.update(array)
-""",
-    "one huge read": """
-with open("sparse", "wb") as file: file.writelines([b"start", *(bytes([n]) * (4 << 20) for n in range(105))])
-digest.update(open("sparse", "rb").read())
-__import__("os").remove("sparse")
-""",
     "earlier memory, and then a segment": """
 from multiprocessing import shared_memory
 kept = [bytearray([n]) * (4 << 20) for n in range(56)]
@@ -64,16 +52,6 @@ import subprocess
 kept = [f"{n:0300}" for n in range(1_100_000)]
 subprocess.run(["true"], preexec_fn=int, check=True)
 for text in kept: digest.update(text.encode())
-""",
-    "48 processes": """
-import multiprocessing
-def work(number):
-    together.wait()
-    data = bytearray([number]) * (10 << 20)
-    together.wait()
-    return hashlib.sha256(data).digest()
-together = multiprocessing.Barrier(48)
-with multiprocessing.Pool(48) as pool: digest.update(b"".join(pool.map_async(work, range(48), 1).get(120)))
 """,
     "a pool": """
 import multiprocessing
@@ -96,6 +74,13 @@ def test_the_job_lives_and_gives_the_bits_of_a_roomy_run(elbowroom, memory_cap, 
     assert job.stderr.count("not in use go to disk") == 1 and "kernel will kill" not in job.stderr
     assert "of RAM it would have needed none" in job.stderr.splitlines()[-1]
     assert elbowroom.journal().last("overflow")["enough_bytes"] > 380 << 20
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("loader" in name)) for name in RACES])
+def test_a_job_that_fills_memory_at_full_speed_is_caught(elbowroom, memory_cap, name):
+    limit, source = RACES[name]
+    job = elbowroom("run", "--", *python(source), prefix=memory_cap(limit).prefix)
+    assert job.returncode == 0, job
 
 
 @pytest.mark.parametrize("name", ["arrow", "creep"])
@@ -304,7 +289,6 @@ def test_a_dask_worker_is_kept_under_its_nannys_limit(elbowroom):
 
 
 def test_under_ray_the_limit_is_its_threshold(elbowroom, memory_cap):
-    """scripts/rescue_jobs.py has a real Ray."""
     ray = {"RAY_RAYLET_PID": os.getpid(), "RAY_memory_usage_threshold": 0.6}
     source = "kept = [bytearray(b'x') * (4 << 20) for _ in range(100)]"
     job = elbowroom("run", "--", *python(source), prefix=memory_cap("500m").prefix, env=ray)

@@ -11,7 +11,8 @@ import pytest
 from elbowroom.diagnosis.memory import explain_memory
 from elbowroom.diagnosis.memory.patterns import LoaderLoad, describe_split
 from elbowroom.journal.reader import Journal
-from elbowroom.supervisor.memory.warnings import MemoryWarnings, steady_rise
+from elbowroom.supervisor.memory.trend import steady_rise
+from elbowroom.supervisor.memory.warnings import MemoryWarnings
 from elbowroom.units import parse_size
 
 GB, HOUR = 10**9, 3600
@@ -45,7 +46,7 @@ def test_healthy_shapes_are_no_trend(level):
 )
 def test_a_trend_is_warned_of_only_if_training_would_meet_the_limit(ends_in_s, is_warned):
     run = MagicMock()
-    warnings = MemoryWarnings(run, lambda reading: False, lambda: "")
+    warnings = MemoryWarnings(run, SimpleNamespace(has_moved=False, is_catching=lambda reading: False, outlook=str))
     if ends_in_s != "loading":
         warnings.on_record({"k": "progress", "ends_at": ends_in_s and time.time() + ends_in_s})
     for second in range(290):  # to 90% of the limit

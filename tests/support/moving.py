@@ -1,6 +1,7 @@
 """Runs jobs whose memory is moved to disk over and over, whatever the room."""
 
 import os
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -35,6 +36,64 @@ def await_moves(count=3):
     for _ in range(count):
         await_move(filled(MIB) + MIB // 2)
 """
+# A limit, and a job that races for it and checks its own data.
+RACES = {
+    "threads at full speed": (
+        "300m",
+        """
+        import numpy, threading
+        arrays = [numpy.empty(110 << 20, numpy.uint8) for _ in range(4)]
+        threads = [threading.Thread(target=array.fill, args=(n + 1,)) for n, array in enumerate(arrays)]
+        for thread in threads: thread.start()
+        for thread in threads: thread.join()
+        assert all(array.min() == array.max() == n + 1 for n, array in enumerate(arrays))
+        """,
+    ),
+    "one huge read": (
+        "300m",
+        """
+        import tempfile
+        with tempfile.TemporaryFile(dir=".") as file:
+            file.writelines(bytes([n]) * (4 << 20) for n in range(105))
+            file.seek(0)
+            assert file.read()[:: 4 << 20] == bytes(range(105))
+        """,
+    ),
+    "48 processes": (
+        "300m",
+        """
+        import multiprocessing
+        def work(number):
+            together.wait()
+            data = bytearray([number]) * (10 << 20)
+            together.wait()
+            return data.count(number)
+        together = multiprocessing.Barrier(48)
+        with multiprocessing.Pool(48) as pool:
+            assert pool.map_async(work, range(48), 1).get(100) == [10 << 20] * 48
+        """,
+    ),
+    "a loader of six workers with 44 MB batches": (
+        "700m",
+        """
+        import time, torch
+        class Samples:
+            def __len__(self):
+                return 24 * 11
+            def __getitem__(self, index):
+                return torch.full((1 << 20,), float(index))
+        for number, batch in enumerate(torch.utils.data.DataLoader(Samples(), 11, num_workers=6, prefetch_factor=4)):
+            assert batch[:, -1].tolist() == list(range(11 * number, 11 * number + 11))
+            time.sleep(0.03)
+        """,
+    ),
+}
+
+
+def build_stress(folder):
+    source, program = Path(__file__).parents[1] / "memory/stress.c", folder / "stress"
+    subprocess.run(["cc", "-O3", "-march=native", "-D_GNU_SOURCE", "-pthread", source, "-o", program], check=True)
+    return program
 
 
 def start_moving(elbowroom, source, *arguments, flags=(), prefix=(), **options):

@@ -10,7 +10,6 @@ from elbowroom.supervisor.memory.trend import steady_rise
 from elbowroom.units import GIB, format_duration, format_size
 
 if TYPE_CHECKING:
-
     from elbowroom.journal.records import AddressSpaceRecord, ProcessesRecord, Record
     from elbowroom.limits.memory import MemoryReading
     from elbowroom.supervisor.core.run import Run
