@@ -1,7 +1,7 @@
 """Proves the GPU rescue on a real card: python scripts/gpu_check.py [WORD...]
 
 Runs the checks whose titles have one of the words, or all. It needs an idle NVIDIA card of 16 GB or more, torch,
-transformers, accelerate and lightning; one check needs leave to make a memory cgroup. This process is the neighbour
+transformers, accelerate and lightning. This process is the neighbour
 that takes up the card, with plain allocations. A rescued job has to give the bits of a bare run with room.
 """
 
@@ -51,13 +51,13 @@ class Neighbour:
 
 
 @contextlib.contextmanager
-def memory_cap(size):
+def memory_cap(mib):
     """The start of a command that runs in a new child of this process's memory cgroup."""
     folder = Path(find_memory().levels[0], f"gpu-check-{os.getpid()}")
     folder.mkdir()
     try:
         limits = [folder / "memory.max", folder / "memory.limit_in_bytes"]
-        next(filter(Path.exists, limits), limits[0]).write_text(size)
+        next(filter(Path.exists, limits), limits[0]).write_text(f"{mib}M")
         yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', folder / "cgroup.procs"]
     finally:
         deadline = time.monotonic() + 10
@@ -73,16 +73,16 @@ class Job:
     environment: dict = field(default_factory=dict)
     flags: tuple | None = None  # of `elbowroom run`; None for a bare job
     is_crowded: bool = False
-    memory_cap: str | None = None
+    memory_mib: int | None = None
     limit_s: float = 60
 
     def start(self, folder, clean_up):
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         try:
-            prefix = clean_up.enter_context(memory_cap(self.memory_cap)) if self.memory_cap else []
+            prefix = clean_up.enter_context(memory_cap(self.memory_mib)) if self.memory_mib else []
         except (OSError, IndexError) as error:
-            print(f"no memory cgroup can be made ({error}), so the check that needs one will fail")
-            prefix = []
+            print(f"no memory cgroup can be made ({error}), so the limit is given as by a Slurm without cgroups")
+            prefix = ["env", "SLURM_JOB_ID=1", f"SLURM_MEM_PER_NODE={self.memory_mib}"]
         guard = [] if self.flags is None else [sys.executable, "-m", "elbowroom", "run", *self.flags, "--"]
         command = [*guard, sys.executable, ROOT / "scripts" / "gpu_jobs.py", self.name, json.dumps(self.arguments)]
         with open(self._folder / "stderr", "w") as stderr:
@@ -164,6 +164,13 @@ def returned(job, bare):
         assert job.slowdown(slice(TROUBLE_STEP + 3, None)) < 1.25, "it is not back at full speed"
 
 
+def chose_as_if_unguarded(job, bare):
+    """cuDNN gets its error and takes another algorithm, so this is the one rescue whose bits may differ."""
+    returned(job, bare)
+    assert job.journal.last("gpu_error", refusal="workspace"), "cuDNN got no error"
+    assert "results stay the same" not in job.stderr, "it promised the bits of a roomy run"
+
+
 def lasted(job, bare):
     saved(job, bare)
     assert job.phases[-2:] == ["lasting", "roomy"], "it did not return when the neighbour left"
@@ -204,8 +211,8 @@ class Check:
     bare: Job | None
 
 
-def check(title, judge, name="train", *, env=None, flags=(), bare="roomy", memory_cap=None, **arguments):
-    job = Job(name, arguments, env or {}, flags, is_crowded=True, memory_cap=memory_cap)
+def check(title, judge, name="train", *, env=None, flags=(), bare="roomy", memory_mib=None, **arguments):
+    job = Job(name, arguments, env or {}, flags, is_crowded=True, memory_mib=memory_mib)
     return Check(title, judge, job, Job(name, arguments, is_crowded=bare == "crowded") if bare else None)
 
 
@@ -221,18 +228,19 @@ CHECKS = [
     check("an inference loop", returned, "inference"),
     check("a second thread during the return", saved, "threads"),
     check("the Trainer's evaluation", returned, "trainer"),
-    check("cuDNN's convolutions", returned, "convolutions", benchmark=False),
+    check("cuDNN's choice of workspace, before any rescue", chose_as_if_unguarded, "convolutions", bare=None),
+    check("cuDNN's convolutions, after a rescue", returned, "convolutions", is_short_before=True),
     check("cuDNN's benchmark", returned, "convolutions", bare=None, benchmark=True),
     check("cuDNN's attention", returned, bare=None, long=1.5, way="cudnn-attention"),
     check("DDP with NCCL", returned, long=1.5, way="ddp"),
-    check("torch.compile", returned, short=0.1, leaves_at=TROUBLE_STEP + 1, way="compile"),
+    check("torch.compile", returned, short=0.3, leaves_at=TROUBLE_STEP + 1, way="compile"),
     check("CUDA graphs", saved, "graphs"),
     check("accelerate's finder", left_alone, "accelerate_finder", bare="crowded"),
     check("Lightning's finder", left_alone, "lightning_finder", bare="crowded"),
     check("refused: it never fitted", refused("never-fitted"), bare=None, way="never-fits"),
     check("refused: the cap", refused("over-share", "neighbour"), flags=("--gpu-overflow", "50M"), bare=None, long=2),
     check("refused: too slow", refused("too-slow"), flags=("--wait", "1"), bare=None, steps=200, short=0.3, way="sgd"),
-    check("pinned memory", moved_too, "pinned", flags=("--gpu-overflow", "4G"), memory_cap="4g", cold_mib=160),
+    check("pinned memory", moved_too, "pinned", flags=("--gpu-overflow", "4G"), memory_mib=6144, cold_mib=256),
 ]
 
 

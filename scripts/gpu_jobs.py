@@ -196,7 +196,7 @@ def inference():
     return {"digest": digest(*losses), "seconds": seconds[first - 11 : first] + seconds[-5:]}
 
 
-def convolutions(benchmark):
+def convolutions(benchmark=False, is_short_before=False):
     torch.backends.cudnn.benchmark = benchmark
     widths = [3, 64, 64, 128, 128, 256, 256]
     layers = [
@@ -210,6 +210,9 @@ def convolutions(benchmark):
     for step in range(16):
         if step == TROUBLE_STEP:
             crowd(300 * MIB)
+        if step == TROUBLE_STEP and is_short_before:
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                torch.empty(torch.cuda.memory_reserved() + 400 * MIB, dtype=torch.uint8, device="cuda")
         side, began = 320 if step == TROUBLE_STEP else 224, time.perf_counter()
         model(torch.randn(64, 3, side, side, device="cuda")).square().mean().backward()
         optimizer.step()
@@ -249,12 +252,14 @@ def trainer():
         def on_step_end(self, args, state, control, **others):
             if state.global_step == TROUBLE_STEP - 1:
                 crowd(300 * MIB)
+            control.should_evaluate = state.global_step == TROUBLE_STEP
 
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=4, n_embd=256, n_head=4))
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(50000, (128, 256))]
     with tempfile.TemporaryDirectory() as folder:
-        every = {"eval_strategy": "steps", "eval_steps": TROUBLE_STEP, "save_strategy": "no"}
-        arguments = transformers.TrainingArguments(folder, max_steps=14, report_to=[], disable_tqdm=True, **every)
+        arguments = transformers.TrainingArguments(
+            folder, max_steps=14, report_to=[], disable_tqdm=True, save_strategy="no"
+        )
         sums = []
         transformers.Trainer(
             model,

@@ -183,7 +183,8 @@ static int map(struct piece *piece, uint64_t address)
 
 static bool fill_block(uint64_t address, uint64_t size, uint64_t card_bytes, int device, enum source source)
 {
-    struct piece wanted = {.owner = address, .properties = {ALLOCATION_PINNED, 0, {LOCATION_DEVICE, device}}};
+    struct piece wanted = {.owner = address,
+                           .properties = {.type = ALLOCATION_PINNED, .location = {LOCATION_DEVICE, device}}};
     for (uint64_t done = 0; done < size;) {
         wanted.is_on_host = done >= card_bytes;
         wanted.size = least(LARGEST_PIECE, (wanted.is_on_host ? size : card_bytes) - done);
