@@ -26,14 +26,14 @@ def fixes_for_usage(usage: Usage, journal: Journal) -> list[str]:
     limit, split = usage.sample["limit_bytes"], usage.split
     room = _USABLE_SHARE * limit
     overflow = journal.last("overflow")
-    reached = limit + (overflow["peak_bytes"] if overflow else 0)
+    reached = limit + (overflow["peak_bytes"] if overflow else 0)  # at most: a page may be in both places
 
     def more(need_bytes: float, basis: str) -> str:
         return f"{memory_fix(journal.platform, max(1.1 * reached, need_bytes / _USABLE_SHARE))} ({basis})"
 
     guess = more(
         max(_STILL_TO_GROW * _USABLE_SHARE * reached, reached + usage.unfilled_bytes),
-        f"a guess: it needed more than {format_size(reached)}, and did not live to show how much",
+        f"a guess: it needed more than {format_size(limit)}, and did not live to show how much",
     )
     if split and is_mostly_others(split):
         return ["end the other programs that share this memory, or delete their files in /dev/shm"]
