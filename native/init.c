@@ -48,7 +48,7 @@ static void in_child_after_fork(void)
     forget_interrupt();
     forget_segments();
     forget_lifts();
-    STORE(port.remaps, 0);
+    memset(port.remapping, 0, sizeof port.remapping);
     int saved = errno;
     open_port(guard_page(), !sandbox.has_other_pids);
     errno = saved;

@@ -22,6 +22,7 @@
 #define MEMBER_PID_BITS 22
 #define PORT_ALIGNMENT 64
 #define PORT_THREADS 2048
+#define REMAP_SLOTS 32
 #define PORT_MAGIC 0x3174726f706d7265
 #define FILTER_PASS 0x5e1b09a55c0de517
 #define FINISHING 0x4f1b15e1b0a11ed0
@@ -221,7 +222,6 @@ struct port {
     int64_t mover_pid; /* whose process this is */
     int64_t is_busy;
     int64_t generation; /* changes whenever moved memory appears at an address */
-    int64_t remaps;     /* threads that are in the middle of one */
     uint64_t detour;    /* the addresses of the stubs, and of the functions for a detour; see paging/stubs.c */
     uint64_t park;
     uint64_t parked;
@@ -232,7 +232,8 @@ struct port {
     uint64_t frames; /* from here to `scratch_end` is the mover's to use */
     uint64_t stack_top;
     uint64_t scratch_end;
-    char socket_name[32]; /* where the mover waits with its orders */
+    int32_t remapping[REMAP_SLOTS]; /* the threads that are in the middle of an mremap */
+    char socket_name[32];           /* where the mover waits with its orders */
 };
 
 /* A system call of the job. Each frame begins with one. */
@@ -256,6 +257,7 @@ struct order {
     int64_t offset;
     int64_t is_writable;
     int64_t advice; /* for the ranges, or for the new mapping */
+    int64_t marks;  /* a bit for each further advice that the new mapping needs */
     int64_t count;
     uint64_t ranges[2 * ORDER_RANGES]; /* a start and a length each */
 };
@@ -272,6 +274,7 @@ struct gauge {
     int64_t fd;
     int64_t pid;
     int64_t base_bytes;
+    int64_t member_bytes; /* what each process takes that the file does not show */
     struct gauge_field fields[GAUGE_FIELDS];
     int64_t limit_bytes;
     int64_t line_bytes;        /* the job is stopped at this use, */

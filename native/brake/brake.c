@@ -129,6 +129,9 @@ EXPORT int64_t read_gauge(const struct gauge *gauge, const struct paging *paging
         }
         return used;
     }
+    for (int i = 0; gauge->member_bytes && i < MEMBER_SLOTS; i++) {
+        used += paging->members[i] ? gauge->member_bytes : 0;
+    }
     char text[8192] = "\n";
     read_text((int)gauge->fd, text + 1, sizeof text - 1);
     for (const struct gauge_field *field = gauge->fields; field < gauge->fields + GAUGE_FIELDS && field->weight;

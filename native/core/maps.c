@@ -1,7 +1,12 @@
 #include "core/maps.h"
 
+#include <sched.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/sysmacros.h>
+#include <sys/wait.h>
+
+#define WALK_BYTES (MAPS_LINE_BYTES + 65536) /* a line, and a child's stack */
 
 struct search {
     uintptr_t address;
@@ -67,6 +72,8 @@ struct walk {
     uintptr_t end;
     void (*visit)(const struct mapping *piece, void *context);
     void *context;
+    char *buffer;
+    bool has_reached_end;
 };
 
 static bool visit_line(char *line, void *context)
@@ -88,18 +95,48 @@ static bool visit_line(char *line, void *context)
     return is_last;
 }
 
+static int walk_mappings(void *context)
+{
+    struct walk *walk = context;
+    /* The thread's own file, since the process's is empty once its main thread has ended. */
+    walk->has_reached_end = find_line("/proc/thread-self/maps", walk->buffer, MAPS_LINE_BYTES, visit_line, walk);
+    return 0;
+}
+
+static int walk_with_own_descriptors(void *context)
+{
+    sys_close(STDIN_FILENO);
+    sys_close(STDOUT_FILENO);
+    return walk_mappings(context);
+}
+
+/* For a process that has no descriptor left: a child shares its memory, and has copies of its descriptors to close. */
+static void walk_in_child(struct walk *walk)
+{
+    uint64_t all = UINT64_MAX;
+    uint64_t mask;
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, sizeof mask);
+    int child = clone(walk_with_own_descriptors, walk->buffer + WALK_BYTES, CLONE_VM | CLONE_VFORK, walk);
+    if (child > 0) {
+        syscall(SYS_wait4, child, NULL, __WALL, NULL);
+    }
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
+}
+
 bool visit_mappings(uintptr_t start, uintptr_t end, void (*visit)(const struct mapping *piece, void *context),
                     void *context)
 {
-    struct walk walk = {start, end, visit, context};
-    char *buffer = take_scratch(MAPS_LINE_BYTES);
-    if (!buffer) {
+    struct walk walk = {start, end, visit, context, take_scratch(WALK_BYTES), false};
+    if (!walk.buffer) {
         return false;
     }
-    /* The thread's own file, since the process's is empty once its main thread has ended. */
-    bool has_reached_end = find_line("/proc/thread-self/maps", buffer, MAPS_LINE_BYTES, visit_line, &walk);
-    free_scratch(buffer, MAPS_LINE_BYTES);
-    return has_reached_end;
+    errno = 0;
+    walk_mappings(&walk);
+    if (!walk.has_reached_end && errno == EMFILE) {
+        walk_in_child(&walk);
+    }
+    free_scratch(walk.buffer, WALK_BYTES);
+    return walk.has_reached_end;
 }
 
 bool is_mapped_here(const struct facts *file)

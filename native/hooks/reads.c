@@ -1,6 +1,7 @@
 /* Large reads. A thread cannot be stopped inside one read of a file, however much memory that fills. So a read that
  * could take a good part of the room that is left is made in pieces. */
 #include <stdio.h>
+#include <sys/uio.h>
 
 #include "base/hooks.h"
 #include "core/link.h"
@@ -87,6 +88,34 @@ HOOK(ssize_t, read, (int fd, void *buffer, size_t bytes))
     }
     return count;
 }
+
+/* Only a vector of one buffer, which is how Python reads into an array at an offset. */
+static bool is_one_large_buffer(const struct iovec *buffers, int count, off_t offset)
+{
+    return count == 1 && offset >= 0 && acting_page() && is_readable(buffers, sizeof *buffers) &&
+           is_large(buffers->iov_len);
+}
+
+#define VECTOR_READS(suffix)                                                                                           \
+    HOOK(ssize_t, preadv##suffix, (int fd, const struct iovec *buffers, int count, off_t offset))                      \
+    {                                                                                                                  \
+        return is_one_large_buffer(buffers, count, offset)                                                             \
+                   ? hook_pread64(fd, buffers->iov_base, buffers->iov_len, offset)                                     \
+                   : REAL(preadv##suffix)(fd, buffers, count, offset);                                                 \
+    }
+
+#define FLAGGED_READ(name)                                                                                             \
+    HOOK(ssize_t, name, (int fd, const struct iovec *buffers, int count, off_t offset, int flags))                     \
+    {                                                                                                                  \
+        return !flags && is_one_large_buffer(buffers, count, offset)                                                   \
+                   ? hook_pread64(fd, buffers->iov_base, buffers->iov_len, offset)                                     \
+                   : REAL(name)(fd, buffers, count, offset, flags);                                                    \
+    }
+
+VECTOR_READS()
+VECTOR_READS(64)
+FLAGGED_READ(preadv2)
+FLAGGED_READ(preadv64v2)
 
 HOOK(size_t, fread, (void *buffer, size_t size, size_t count, FILE *stream))
 {

@@ -90,6 +90,9 @@ static long place(const struct order *order, int file)
     }
     long result = order->is_writable ? 0 : unfiltered_call(SYS_mprotect, staged, size, PROT_READ, 0, 0);
     unfiltered_call(SYS_madvise, staged, size, order->advice, 0, 0);
+    for (int advice = 0; advice < 63 && !is_error(result); advice++) {
+        result = order->marks >> advice & 1 ? unfiltered_call(SYS_madvise, staged, size, advice, 0, 0) : 0;
+    }
     if (!is_error(result)) {
         result = unfiltered_call(SYS_mremap, staged, size, size, MOVE_TO_ADDRESS, (long)order->start);
     }

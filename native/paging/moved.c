@@ -263,15 +263,27 @@ static long remap_unless_moving(uintptr_t start, size_t old_bytes, size_t new_by
     return unfiltered_call(SYS_mremap, (long)start, (long)old_bytes, (long)new_bytes, flags, (long)wanted);
 }
 
+static int32_t *enter_remap(void)
+{
+    for (int slot = 0;; slot = (slot + 1) % REMAP_SLOTS) {
+        /* A slot can be that of a thread in the parent of a raw fork. */
+        int32_t holder = LOAD(port.remapping[slot]);
+        bool is_free = !holder || unfiltered_call(SYS_tgkill, syscall(SYS_getpid), holder, 0, 0, 0) == -ESRCH;
+        if (is_free && SWAP_IF(port.remapping[slot], holder, thread_id())) {
+            return &port.remapping[slot];
+        }
+    }
+}
+
 /* No signal handler and no move may meet the range while it is in two places. */
 long remap(uintptr_t start, size_t old_bytes, size_t new_bytes, int flags, uintptr_t wanted)
 {
     uint64_t all = UINT64_MAX;
     uint64_t mask;
     unfiltered_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&all, (long)&mask, sizeof mask, 0);
-    ADD(port.remaps, 1);
+    int32_t *slot = enter_remap();
     long result = remap_unless_moving(start, whole_pages(old_bytes), whole_pages(new_bytes), flags, wanted);
-    ADD(port.remaps, -1);
+    STORE(*slot, 0);
     unfiltered_call(SYS_rt_sigprocmask, SIG_SETMASK, (long)&mask, 0, sizeof mask, 0);
     return result;
 }

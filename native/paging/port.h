@@ -4,7 +4,7 @@
  * Invariants:
  *   port.is_busy       => one thread runs `serve_mover`, and every other is stopped or in `elbowroom_park`
  *   a moved mapping    => port.generation != 0, and the filter of filter.c is in force
- *   port.remaps != 0   => nothing is moved
+ *   in port.remapping  => the mover lets that thread finish before it moves anything
  *
  * A thread that the mover has taken over always has a frame with its own registers, and stands at a stub that ends by
  * loading them. So it goes on by itself if the mover dies. */

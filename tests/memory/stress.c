@@ -35,6 +35,12 @@ static atomic_bool is_over;
 static atomic_long signals_handled;
 /* Once the mover itself is killed, a raw call fails, and one that was being stopped may end early. */
 static bool mover_may_die;
+/* On aarch64 the mover knows a call only if that was asleep just before the stop. */
+#ifdef __aarch64__
+#define MAY_END_EARLY true
+#else
+#define MAY_END_EARLY mover_may_die
+#endif
 
 static bool is_all(const unsigned char *bytes, size_t count, int value)
 {
@@ -169,8 +175,8 @@ static void *time_out(void *unused)
     while (!is_over) {
         double began = now_s();
         int count = epoll_wait(events, &(struct epoll_event){0}, 1, 150);
-        CHECK((count == 0 && now_s() - began >= 0.15) || mover_may_die);
-        CHECK((sigtimedwait(&never, NULL, &(struct timespec){0, 2000000}) < 0 && errno == EAGAIN) || mover_may_die);
+        CHECK((count == 0 && now_s() - began >= 0.15) || MAY_END_EARLY);
+        CHECK((sigtimedwait(&never, NULL, &(struct timespec){0, 2000000}) < 0 && errno == EAGAIN) || MAY_END_EARLY);
         CHECK(poll(NULL, 0, 30) == 0);
     }
     return unused;
@@ -191,7 +197,7 @@ static void *send_all(void *fd_)
                         : round % 4 == 1 ? writev(fd, parts, 3)
                         : round % 4 == 2 ? send(fd, data, MIB, 0)
                                          : sendmsg(fd, &message, 0);
-        CHECK(count == MIB || (mover_may_die && count > 0));
+        CHECK(count == MIB || (MAY_END_EARLY && count > 0));
         for (ssize_t more; count < (ssize_t)MIB; count += more) {
             CHECK((more = write(fd, data + count, MIB - (size_t)count)) > 0);
         }
@@ -210,7 +216,7 @@ static void *receive_all(void *fd_)
         if (count == 0) {
             return NULL;
         }
-        CHECK(count == (ssize_t)bytes || (mover_may_die && count > 0));
+        CHECK(count == (ssize_t)bytes || (MAY_END_EARLY && count > 0));
         for (ssize_t more; count < (ssize_t)bytes; count += more) {
             CHECK((more = read(fd, data + count, bytes - (size_t)count)) > 0);
         }

@@ -45,6 +45,30 @@ assert madvise(start + 8 * MIB, MIB, mmap.MADV_DONTNEED) == 0 and holds(start + 
     succeeds(elbowroom, WAYS[way] + source)
 
 
+def test_dropped_pages_are_zeros_also_with_no_descriptor_to_spare(elbowroom):
+    source = """
+        import resource
+        start = filled(8 * MIB)
+        await_move(start + 4 * MIB)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        assert call(libc.madvise, start, 8 * MIB, mmap.MADV_DONTNEED) == 0 and holds(start, 8 * MIB, 0)
+    """
+    succeeds(elbowroom, source)
+
+
+def test_memory_that_is_kept_from_forks_still_is(elbowroom):
+    source = """
+        start = call(libc.mmap, 0, 8 * MIB, 3, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        assert call(libc.madvise, start, 8 * MIB, mmap.MADV_DONTFORK) == 0
+        ctypes.memset(start, 7, 8 * MIB)
+        await_move(start + 4 * MIB)
+        if not os.fork():
+            os._exit(call(libc.msync, start + 4 * MIB, 4096, 1) == 0)
+        assert os.wait()[1] == 0 and holds(start, 8 * MIB, 7)
+    """
+    succeeds(elbowroom, source)
+
+
 def test_memory_that_is_given_back_behind_a_guard_comes_back_as_zeros(elbowroom):
     source = """
         start = filled(4 * MIB)

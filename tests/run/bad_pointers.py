@@ -24,6 +24,8 @@ SIGNATURES = {
     "fclose": "STREAM",
     "read": "in BUFFER 4",
     "pread pread64": "in BUFFER 4 0",
+    "preadv preadv64": "in VECTOR 1 0",
+    "preadv2 preadv64v2": "in VECTOR 1 0 0",
     "fread": "BUFFER 1 4 STREAM",
     "opendir": "FOLDER",
     "readdir readdir64": "LISTING",

@@ -59,6 +59,24 @@ RACES = {
             assert file.read()[:: 4 << 20] == bytes(range(105))
         """,
     ),
+    "threads that grow buffers": (
+        "300m",
+        """
+        import ctypes, threading
+        libc, step, ends = ctypes.CDLL(None), 1 << 19, []
+        libc.realloc.restype, libc.realloc.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_size_t)
+        def grow():
+            buffer = None
+            for count in range(220):
+                buffer = libc.realloc(buffer, (count + 1) * step)
+                ctypes.memset(buffer + count * step, count, step)
+            ends.append(b"".join(ctypes.string_at(buffer + count * step, 1) for count in range(220)))
+        threads = [threading.Thread(target=grow) for _ in range(4)]
+        for thread in threads: thread.start()
+        for thread in threads: thread.join()
+        assert ends == [bytes(range(220))] * 4
+        """,
+    ),
     "48 processes": (
         "300m",
         """

@@ -7,7 +7,7 @@ from typing import Annotated
 from elbowroom.protocol.c_struct import Int64, Struct, UInt64, c_struct
 
 MEMBER_SLOTS, MEMBER_PID_BITS = 4096, 22
-PORT_ALIGNMENT, PORT_THREADS = 64, 2048
+PORT_ALIGNMENT, PORT_THREADS, REMAP_SLOTS = 64, 2048, 32
 PORT_MAGIC = 0x3174726F706D7265
 FILTER_PASS = 0x5E1B09A55C0DE517
 FINISHING = 0x4F1B15E1B0A11ED0
@@ -34,7 +34,6 @@ class Port(Struct):
     mover_pid: Int64
     is_busy: Int64
     generation: Int64
-    remaps: Int64
     detour: UInt64
     park: UInt64
     parked: UInt64
@@ -45,6 +44,7 @@ class Port(Struct):
     frames: UInt64
     stack_top: UInt64
     scratch_end: UInt64
+    remapping: Annotated["ctypes.Array[ctypes.c_int32]", ctypes.c_int32 * REMAP_SLOTS]
     socket_name: Annotated[bytes, ctypes.c_char * 32]
 
 
@@ -70,6 +70,7 @@ class Order(Struct):
     offset: Int64
     is_writable: Int64
     advice: Int64
+    marks: Int64
     count: Int64
     ranges: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * (2 * ORDER_RANGES)]
 
@@ -85,6 +86,7 @@ class Gauge(Struct):
     fd: Int64
     pid: Int64
     base_bytes: Int64
+    member_bytes: Int64
     fields: Annotated["ctypes.Array[GaugeField]", GaugeField * GAUGE_FIELDS]
     limit_bytes: Int64
     line_bytes: Int64

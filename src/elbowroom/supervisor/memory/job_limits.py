@@ -15,6 +15,7 @@ from elbowroom.supervisor.mover.ledger import Limit, margin_bytes
 _Gauge = tuple[str, tuple[tuple[str, int], ...]]
 
 _SEARCH_S = 1.0
+_PROCESS_BYTES = 192 << 10  # a small Python's page tables and kernel stack, which cgroup v1 does not list
 _STEPS = 8  # in a margin: figures that drift are rounded to these, so that the mover is seldom disturbed
 
 
@@ -48,7 +49,8 @@ class JobLimits:
             self._search_at = now + _SEARCH_S
             self._search(reading)
         base_bytes = _rounded(reading.unlisted_bytes, source.limit_bytes) if source.folder else source.limit_bytes
-        limits = [Limit(int(self.kernel_share * source.limit_bytes), base_bytes, *self._gauges[0])]
+        member_bytes = _PROCESS_BYTES if source.kind == "cgroup-v1" else 0
+        limits = [Limit(int(self.kernel_share * source.limit_bytes), base_bytes, *self._gauges[0], 0, member_bytes)]
         if source.folder:  # the machine may have less left than the cgroup allows
             limits.append(Limit(source.limit_bytes, source.limit_bytes, *self._gauges[1]))
         if self._slurm_bytes:

@@ -154,8 +154,8 @@ class Memory(Part):
         reading = self._read(now)
         self._loaders.finish(now)
         self._spill.stop()
-        self._overflow.finish(now, has_failed=end.failed)
         self._kills.look(reading, self._loaders.worker_pids, end)
+        self._overflow.finish(now, has_failed=end.failed or bool(self._kills.count))
         self._record(reading, now, essential=True)
 
     def on_switched_off(self) -> None:

@@ -51,7 +51,7 @@ class Brake:
                 fd = os.open(limit.path, os.O_RDONLY) if limit.path else -1
             except OSError:
                 continue
-            gauge = Gauge(fd, limit.pid, limit.base_bytes, limit_bytes=limit.limit_bytes)
+            gauge = Gauge(fd, limit.pid, limit.base_bytes, limit.member_bytes, limit_bytes=limit.limit_bytes)
             gauge.line_bytes = limit.limit_bytes - margin_bytes(limit.limit_bytes) - limit.cache_bytes
             gauge.ahead_bytes = ahead_bytes(limit.limit_bytes)
             for field, (name, weight) in zip(gauge.fields, limit.weights, strict=False):

@@ -43,7 +43,8 @@ class Mover:
         """A change stops the job for a moment."""
         if read_ahead != self.ledger.read_ahead:
             self.ledger.read_ahead = read_ahead
-            self._send({"stop": True})
+            if self.ledger.peak_disk_bytes:
+                self._send({"stop": True})
 
     def finish(self) -> None:
         """Ends the watching, and waits a moment for the last figures."""

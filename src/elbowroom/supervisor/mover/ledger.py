@@ -22,6 +22,7 @@ class Limit(NamedTuple):
     path: str = ""
     weights: Sequence[tuple[str, int]] = ()
     pid: int = 0
+    member_bytes: int = 0
     cache_bytes: int = 0  # room that is wanted for the page cache, if memory that is not in use can make it
 
 

@@ -26,7 +26,7 @@ from elbowroom.supervisor.mover.raw_calls import RawCalls
 from elbowroom.supervisor.mover.stop import Process, Stop
 from elbowroom.supervisor.mover.store import Origins
 from elbowroom.supervisor.mover.transfer import DiskIsFull, Transfer
-from elbowroom.supervisor.mover.windows import Ranking, Window, find_windows, trim, window_bytes
+from elbowroom.supervisor.mover.windows import KEPT_FROM_FORKS, Ranking, Window, find_windows, trim, window_bytes
 from elbowroom.units import MIB
 
 _STEP_SHARE = 1 / 8  # of the limit: what a move frees, if its time allows
@@ -34,6 +34,7 @@ _LONGEST_S = 0.6
 _LEAST_MOVING_S = 0.25  # however long the survey took
 _PATIENCE_S, _MOST_PATIENCE_S = 0.4, 30.0  # for a thread that is deep in a system call
 _MOST_UNFINISHED_BYTES = 64 * MIB
+_HUGE_READER_BYTES = 32 * MIB  # of the limit for each process, or they would push out one another's read-ahead
 _NO_HUGE_PAGES = 15  # madvise
 _SPARE_MAPPINGS = 0.8  # the share of vm.max_map_count past which a process is left alone
 
@@ -70,9 +71,9 @@ class Moves:
                 if not ledger.peak_disk_bytes:
                     ledger.limit_bytes, ledger.used_bytes = gauge.limit_bytes, used_bytes
                 move.survey()
-                if self._read_ahead != ledger.read_ahead:
-                    self._read_ahead = ledger.read_ahead
-                    move.set_read_ahead(self._read_ahead)
+                if self._read_ahead != move.read_ahead:
+                    self._read_ahead = move.read_ahead
+                    move.apply_read_ahead()
                 if is_short:
                     move.make_room(used_bytes)
                     self._set_next_line(gauge, used_bytes)
@@ -117,7 +118,13 @@ class _Move:
         self._windows: dict[Process, list[Window]] = {}
         self._moved: dict[Process, list[Mapping]] = {}  # as the survey found them
         self._pinned: set[Window] = set()
-        self._transfer = Transfer(moves.folder, self._size_bytes, moves.ledger, moves.accounts, self._agent_of)
+        is_crowded = len(self._processes) * _HUGE_READER_BYTES > gauge.limit_bytes
+        self.read_ahead = moves.ledger.read_ahead
+        if is_crowded and self.read_ahead == ReadAhead.HUGE:
+            self.read_ahead = ReadAhead.USUAL
+        self._transfer = Transfer(
+            moves.folder, self._size_bytes, self.read_ahead, moves.ledger, moves.accounts, self._agent_of
+        )
 
     @property
     def has_moved(self) -> bool:
@@ -137,10 +144,10 @@ class _Move:
         accounts.pids = {process.pid for process in self._processes}
         accounts.count_at_stop([mapping for each in self._moved.values() for mapping in each], self._gauge)
 
-    def set_read_ahead(self, read_ahead: int) -> None:
-        reset = mmap.MADV_NORMAL if read_ahead == ReadAhead.HUGE else _NO_HUGE_PAGES
+    def apply_read_ahead(self) -> None:
+        reset = mmap.MADV_NORMAL if self.read_ahead == ReadAhead.HUGE else _NO_HUGE_PAGES
         for process, moved in self._moved.items():
-            for advice in (reset, read_ahead):
+            for advice in (reset, self.read_ahead):
                 self._advise(process, moved, advice)
 
     def make_room(self, used_bytes: int) -> None:
@@ -185,7 +192,8 @@ class _Move:
             process.obstacle = "it has nearly as many mappings as vm.max_map_count allows"
         else:
             self._windows[process] = find_windows(process, mappings, self._size_bytes, self._moves.origins)
-            if devices.may_pin:
+            if devices.may_pin:  # a fork tells nothing of what is kept from it
+                self._windows[process] = [each for each in self._windows[process] if not each.marks & KEPT_FROM_FORKS]
                 self._unprobed[process] = []
 
     def _advise(self, process: Process, mappings: list[Mapping], advice: int) -> None:
@@ -197,10 +205,12 @@ class _Move:
     def _move_until(self, groups: deque[list[Window]], goal_bytes: int, in_use: set[Window]) -> None:
         transfer = self._transfer
         deadline = max(self._began + _LONGEST_S, time.monotonic() + _LEAST_MOVING_S)
-        while groups and time.monotonic() < deadline:
+        safe_bytes = _danger_bytes(self._gauge) - 4 * self._size_bytes  # a longer stop is better than a kill
+        while groups:
             used_bytes = self._moves.brake.read(self._gauge)
             room_bytes = self._gauge.limit_bytes - used_bytes
-            has_enough = used_bytes - transfer.promised_bytes <= goal_bytes
+            wanted_bytes = goal_bytes if time.monotonic() < deadline else max(goal_bytes, safe_bytes)
+            has_enough = used_bytes - transfer.promised_bytes <= wanted_bytes
             is_crowded = transfer.unfinished_bytes + self._size_bytes > min(room_bytes // 3, _MOST_UNFINISHED_BYTES)
             if (has_enough or is_crowded) and transfer.finish_oldest():
                 continue

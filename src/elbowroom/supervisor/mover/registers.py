@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from elbowroom import libc
-from elbowroom.protocol.paging import Call
+from elbowroom.protocol.paging import Call, Port
 
 _GET_SET, _SET_SET = 0x4204, 0x4205
 _GENERAL = 1
@@ -59,6 +59,7 @@ class Registers(ABC):
     PC: int
     SP: int
     SIGN: int  # the register that carries FINISHING; see native/paging/redo.c
+    FRAME: int  # the one in which a stub has its frame
     FRAME_BYTES: int
     RED_ZONE_BYTES = 128
     CLOSE: int  # that system call's number
@@ -82,6 +83,10 @@ class Registers(ABC):
     @property
     def sp(self) -> int:
         return self.words[self.SP]
+
+    def needs_frame_of(self, port: Port) -> bool:
+        """Whether the thread is still on its way back from a move that ended early."""
+        return port.detour <= self.pc < port.stubs_end and port.frames <= self.words[self.FRAME] < port.scratch_end
 
     def restore(self) -> None:
         _write_set(self.tid, _GENERAL, _pack(self.words))
@@ -115,7 +120,7 @@ class Registers(ABC):
 
 
 class _X86(Registers):
-    COUNT, PC, SP, SIGN, FRAME_BYTES = 27, 16, 19, 3, 256
+    COUNT, PC, SP, SIGN, FRAME, FRAME_BYTES = 27, 16, 19, 3, 5, 256
     CLOSE = 3
     TIMEOUTS: ClassVar = {232: _EPOLL, 281: _EPOLL, 441: _EPOLL_2, 128: _SIGNAL_WAIT, 220: _SEMAPHORE}
     _RBX, _R11, _R10, _R9, _R8, _RAX, _RCX, _RDX, _RSI, _RDI, _NUMBER = range(5, 16)
@@ -164,7 +169,7 @@ class _X86(Registers):
 class _Arm(Registers):
     """Here the kernel prepares a restart before the stop, and forgets the call. `blocked_in` tells what it was."""
 
-    COUNT, PC, SP, SIGN, FRAME_BYTES = 34, 32, 31, 20, 4096
+    COUNT, PC, SP, SIGN, FRAME, FRAME_BYTES = 34, 32, 31, 20, 19, 4096
     CLOSE = 57
     TIMEOUTS: ClassVar = {22: _EPOLL, 441: _EPOLL_2, 137: _SIGNAL_WAIT, 192: _SEMAPHORE}
     _STATE, _BRANCH_TYPE = 33, 0xC00
@@ -218,7 +223,7 @@ class _Arm(Registers):
 
     def jump(self, pc: int, sp: int, frame: int, function: int) -> None:
         words = self.words.copy()
-        words[self.PC], words[self.SP], words[19], words[16] = pc, sp, frame, function
+        words[self.PC], words[self.SP], words[self.FRAME], words[16] = pc, sp, frame, function
         words[self._STATE] &= ~self._BRANCH_TYPE
         _write_set(self.tid, _GENERAL, _pack(words))
 

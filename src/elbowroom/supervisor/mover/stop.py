@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterable
+from functools import partial
 
 from elbowroom.limits.procfs import STATE, stat_fields, status_fields
 from elbowroom.protocol.paging import PORT_THREADS, Paging, Port, Seized
@@ -11,6 +12,7 @@ from elbowroom.supervisor.mover.brake import seize
 from elbowroom.supervisor.mover.memory import Memory, find_port, port_field, read_port
 from elbowroom.supervisor.mover.threads import Thread
 
+_REMAP_S = 2.0
 _SEIZE_TRIES = 5  # another thread of the mover may be tracing it for a moment
 
 
@@ -53,6 +55,7 @@ class Stop:
                 break
         else:
             self._find_children()  # to learn which processes share their memory
+        self._finish_remaps()
         for process in self.processes.values():
             self._examine(process)
 
@@ -106,6 +109,17 @@ class Stop:
             pause_s = min(2 * pause_s, 0.002)
         return True
 
+    def _finish_remaps(self) -> None:
+        """Where several threads grow buffers, one of them is nearly always in the middle of an mremap."""
+        deadline = time.monotonic() + _REMAP_S
+        for process in self.processes.values():
+            for tid in _remapping(process):
+                thread = self._threads.get(tid)
+                if thread and thread.is_stopped:
+                    with contextlib.suppress(OSError):
+                        thread.run_while(partial(_is_remapping, process, tid), deadline)
+        self._await_threads(min(deadline, time.monotonic() + 0.05))
+
     def _examine(self, process: Process) -> None:
         tids = _living_threads(process.pid, self._threads)
         process.threads = [self._threads[tid] for tid in tids if tid in self._threads and self._threads[tid].is_stopped]
@@ -130,8 +144,9 @@ class Stop:
             process.memory = None  # so that nothing of ours runs in it
             return "it has a shadow stack or a seccomp filter of its own"
         port = process.port
-        is_returning = any(port.detour <= thread.registers.pc < port.stubs_end for thread in process.threads)
-        return "it was busy with an earlier move" if port.is_busy or port.remaps or is_returning else None
+        is_returning = any(thread.registers.needs_frame_of(port) for thread in process.threads)
+        is_busy = port.is_busy or is_returning or not set(port.remapping).isdisjoint(tids)
+        return "it was busy with an earlier move" if is_busy else None
 
     def release(self) -> None:
         for process in self.processes.values():
@@ -144,6 +159,15 @@ class Stop:
             process.memory.close()
         for thread in self._threads.values():
             thread.release()
+
+
+def _remapping(process: Process) -> list[int]:
+    port = read_port(process.pid, process.port_address)
+    return [tid for tid in port.remapping if tid] if port else []
+
+
+def _is_remapping(process: Process, tid: int) -> bool:
+    return tid in _remapping(process)
 
 
 def _is_confined(process: Process, *, has_installed: bool) -> bool:

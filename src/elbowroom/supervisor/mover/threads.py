@@ -7,6 +7,7 @@ import os
 import signal
 import struct
 import time
+from collections.abc import Callable
 
 from elbowroom import libc
 from elbowroom.limits.procfs import START_OF_STACK, STATE, stat_fields, status_fields
@@ -24,6 +25,11 @@ _DEEPEST_STACK_BYTES = 1 << 28
 
 # When each thread's restarted call will have lasted its whole timeout, and by what that call is known again.
 _deadlines: dict[int, tuple[list[int], int, float]] = {}
+
+
+def _signal_in(status: int) -> int:
+    """The signal that a stop holds back, if it is no stop of the tracer's own making."""
+    return 0 if status >> 8 or status == _AT_A_CALL else status
 
 
 class Thread:
@@ -178,7 +184,7 @@ class Thread:
         if self.is_gone:
             raise ProcessLookupError
         if status is not None:
-            libc.ptrace(_CONTINUE, self.tid, 0, 0 if status >> 8 else status)
+            libc.ptrace(_CONTINUE, self.tid, 0, _signal_in(status))
 
     def halt(self, deadline: float) -> None:
         """Stops a thread that runs a detour."""
@@ -190,13 +196,22 @@ class Thread:
         back."""
         status = self._wait(deadline)
         while status != _AT_A_CALL or NativeRegisters(self.tid).pc != pc:
-            libc.ptrace(_TO_NEXT_CALL, self.tid, 0, 0 if status >> 8 or status == _AT_A_CALL else status)
+            libc.ptrace(_TO_NEXT_CALL, self.tid, 0, _signal_in(status))
             status = self._wait(deadline)
         libc.ptrace(_INTERRUPT, self.tid)  # out of the call, since in one not every register can be set
         self.run()
         while not self._wait(deadline) >> 8:
             self._has_stopped()
         self.registers.restore_vectors()
+
+    def run_while(self, condition: Callable[[], bool], deadline: float) -> None:
+        """Lets it alone run on, from one system call to the next. `poll` tells when it has stopped again."""
+        self.is_stopped, self._blocked_in, status = False, b"", _AT_A_CALL
+        while condition():
+            libc.ptrace(_TO_NEXT_CALL, self.tid, 0, _signal_in(status))
+            status = self._wait(deadline)
+        libc.ptrace(_INTERRUPT, self.tid)
+        libc.ptrace(_CONTINUE, self.tid, 0, _signal_in(status))
 
     def _wait(self, deadline: float) -> int:
         pause_s = 0.00001

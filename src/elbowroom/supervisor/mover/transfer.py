@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from elbowroom.supervisor.mover.store import MemoryFile
 from elbowroom.supervisor.mover.windows import Window
 
 _SAMPLES = 8
+_IS_SHARED = bytes(state == SHARED for state in range(256))
 
 
 class DiskIsFull(Exception):
@@ -42,12 +44,14 @@ class Transfer:
         self,
         folder: str,
         size_bytes: int,
+        read_ahead: int,
         ledger: Ledger,
         accounts: Accounts,
         agent_of: Callable[[Process], Agent | None],
     ) -> None:
         self._folder, self._ledger, self._accounts, self._agent_of = folder, ledger, accounts, agent_of
         self._data, self._other_data = (memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)) for _ in range(2))
+        self._read_ahead = read_ahead
         self.has_placed = False
         self._copies: deque[_Copy] = deque()
 
@@ -69,7 +73,12 @@ class Transfer:
         data = self._data[: first.size_bytes]
         if not self._read(first, data):
             return others
-        users: list[tuple[Window, list[Range]]] = [(first, [])]
+        kept = self._differences(first, data) if _take_shared_pages(first, others, data) else []
+        if kept is None and not self._read(
+            first, data
+        ):  # the others were of no kin, so the file is the first one's own
+            return others
+        users = [(first, kept or [])]
         unlike = []
         for window in others:
             differences = self._differences(window, data)
@@ -90,14 +99,16 @@ class Transfer:
         return True
 
     def _differences(self, window: Window, data: memoryview) -> list[Range] | None:
-        """None where it would keep more than half of its pages."""
+        """None where it would keep more than half of its pages, or take more RAM than it has to itself now."""
         if not _looks_like(window, data) or not self._read(window, self._other_data[: len(data)]):
             return None
         one, other = libc.address_of(data), libc.address_of(self._other_data)
         if libc.is_same_memory(one, other, len(data)):
             return []
         offsets = [at for at in range(0, len(data), PAGE) if not libc.is_same_memory(one + at, other + at, PAGE)]
-        is_alike = len(offsets) <= min(ORDER_RANGES, (window.own_bytes + window.shared_bytes) // PAGE // 2)
+        own_pages = window.own_bytes // PAGE
+        most_pages = min(ORDER_RANGES, own_pages, (own_pages + window.shared_bytes // PAGE) // 2)
+        is_alike = len(offsets) <= most_pages
         return [(window.start + at, PAGE) for at in offsets] if is_alike else None
 
     def _store(self, window: Window, data: memoryview) -> MemoryFile:
@@ -135,8 +146,9 @@ class Transfer:
         if not agent:
             return False
         order = Order(
-            OrderKind.PLACE, window.start, window.size_bytes, window.offset, window.is_writable, self._ledger.read_ahead
+            OrderKind.PLACE, window.start, window.size_bytes, window.offset, window.is_writable, self._read_ahead
         )
+        order.marks = window.marks
         try:
             agent.place(order, file.fd, kept)
         except OSError as error:
@@ -147,6 +159,26 @@ class Transfer:
     def close(self) -> None:
         while self._copies:
             self._copies.popleft().file.close()
+
+
+def _take_shared_pages(first: Window, others: list[Window], data: memoryview) -> bool:
+    """Where the first has a page of its own and others still share the original, puts that in the file. Otherwise each
+    of them would have to keep a copy. Returns whether there was any."""
+    lacking = unshared = ~_bits_of_shared(first)
+    for window in others:
+        assert window.process.memory
+        found = lacking & _bits_of_shared(window)
+        lacking &= ~found
+        for run in re.finditer(b"\1+", found.to_bytes(len(window.pages), "little")):
+            start, end = run.start() * PAGE, run.end() * PAGE
+            with contextlib.suppress(OSError):  # whatever is there then, each window is compared with it
+                window.process.memory.read_into(data[start:end], window.start + start, is_shared=True)
+    return lacking != unshared
+
+
+def _bits_of_shared(window: Window) -> int:
+    """A byte for each page, which is 1 if that is shared."""
+    return int.from_bytes(window.pages.translate(_IS_SHARED), "little")
 
 
 def _looks_like(window: Window, data: memoryview) -> bool:

@@ -1,5 +1,6 @@
 """Which memory of a stopped process can be moved, cut into windows, and which of those is coldest."""
 
+import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,9 +10,11 @@ from elbowroom.supervisor.mover.stop import Process
 from elbowroom.supervisor.mover.store import ANONYMOUS, Origins
 from elbowroom.units import MIB
 
-# Every other flag asks for something that a plain mapping of a file would lose: a lock, a stack's growth, being left
-# out of forks or dumps, userfaultfd, a seal, a protection key, a device.
-_PLAIN_FLAGS = frozenset(b"rd wr mr mw me ac nr sd hg nh mg sr rr".split())
+# Every other flag asks for something that a mapping of a file would lose: a lock, a stack's growth, being wiped in a
+# fork, userfaultfd, a seal, a protection key, a device.
+_PLAIN_FLAGS = frozenset(b"rd wr mr mw me ac nr sd hg nh mg sr rr dc dd".split())
+KEPT_FROM_FORKS = 1 << mmap.MADV_DONTFORK
+_MARKS = {b"dc": KEPT_FROM_FORKS, b"dd": 1 << mmap.MADV_DONTDUMP}
 _FEWEST_BYTES = 1 << 16  # less is not worth a file and a mapping
 _FEWEST_OF_A_FILE_BYTES = MIB  # leaves out the data of libraries
 _THREAD_BYTES = 1 << 16  # around a thread's pointer: what glibc and the kernel write while it carries out orders
@@ -31,6 +34,7 @@ class Window:
     start: int
     end: int
     is_writable: bool
+    marks: int  # a bit for each madvise that the new mapping needs too. V8 keeps its whole heap from forks
     origin: int  # the descriptor of the file that the job mapped here, or ANONYMOUS
     offset: int  # in that file, and in the new one
     is_heap: bool
@@ -111,6 +115,7 @@ def _without(start: int, end: int, holes: list[tuple[int, int]]) -> Iterator[tup
 def _cut_up(process: Process, mapping: Mapping, origin: int, start: int, end: int, size_bytes: int) -> Iterator[Window]:
     """Ends once it has found all private pages, since a mapping can be terabytes of nothing."""
     assert process.memory
+    marks = sum(_MARKS.get(flag, 0) for flag in mapping.flags.split())
     unfound_pages = mapping.anonymous_bytes // PAGE
     while start < end and unfound_pages > 0:
         stretch_start, stretch_end = start, min(end, (start // _SURVEY_BYTES + 1) * _SURVEY_BYTES)
@@ -123,13 +128,13 @@ def _cut_up(process: Process, mapping: Mapping, origin: int, start: int, end: in
                 offset = start % size_bytes if origin == ANONYMOUS else mapping.offset + start - mapping.start
                 is_writable, is_heap = mapping.access == b"rw-p", mapping.path == b"[heap]"
                 was_moved = bool(mapping.moved_name)
-                yield Window(process, start, window_end, is_writable, origin, offset, is_heap, was_moved, pages)
+                yield Window(process, start, window_end, is_writable, marks, origin, offset, is_heap, was_moved, pages)
             start = window_end
 
 
 def _continues(window: Window, following: Window, size_bytes: int) -> bool:
-    ends = (window.end, window.offset + window.size_bytes, window.origin, window.is_writable)
-    begins = (following.start, following.offset, following.origin, following.is_writable)
+    ends = (window.end, window.offset + window.size_bytes, window.origin, window.is_writable, window.marks)
+    begins = (following.start, following.offset, following.origin, following.is_writable, following.marks)
     return ends == begins and following.start % size_bytes != 0
 
 
