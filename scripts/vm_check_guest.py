@@ -277,6 +277,24 @@ def check_rationed_swap(elbowroom):
         is_rescued(elbowroom, limited(150, settings={"memory.swap.max": 30 * MIB}), 300, folder)
 
 
+def check_swapped_pages(elbowroom):
+    """moved pages that were written again and then swapped out keep their data under a limit on resident sizes"""
+    source = """
+        import mmap
+        memory = mmap.mmap(-1, 200 << 20, mmap.MAP_PRIVATE)
+        for at in range(0, len(memory), 4096): memory[at] = 1
+        places = range(0, len(memory), 1 << 20)
+        for at in places: memory[at] = 2
+        memory.madvise(21)  # MADV_PAGEOUT
+        for _ in range(2): sum(memory[at + 8192 + page * 4096] for at in places for page in range(200))
+        print({memory[at] for at in places})
+    """
+    slurm = {"SLURM_JOB_ID": 1, "SLURM_MEM_PER_NODE": 150, "SLURM_CONF": "/nowhere"}
+    with zram(), overflow_disk() as folder:
+        job = elbowroom.start("run", "--overflow", folder, "--", *python(source), prefix=AS_USER, env=slurm).wait(900)
+    assert job.stdout == "{2}\n" and "memory on disk" in job.stderr, job
+
+
 def check_no_cgroup(elbowroom):
     """a job that needs more than the machine has is saved, with zram and with no limit"""
     with zram(), overflow_disk() as folder:

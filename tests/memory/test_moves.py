@@ -190,6 +190,19 @@ def test_locked_memory_and_memory_that_a_fork_wipes_stay(elbowroom, mark):
     succeeds(elbowroom, source)
 
 
+def test_threads_that_end_do_not_pile_up(elbowroom):
+    source = """
+        import threading
+        await_moves(1)
+        for _ in range(1500):
+            thread = threading.Thread(target=int)
+            thread.start()
+            thread.join()
+        assert len(os.listdir("/proc/self/task")) < 500
+    """
+    succeeds(elbowroom, source, env={"MOVE_EVERY_MS": 500})
+
+
 def test_long_calls_are_not_cut_short(elbowroom):
     source = """
         import subprocess

@@ -39,7 +39,7 @@ class Mapping(NamedTuple):
     offset: int
     inode: int
     path: bytes
-    anonymous_bytes: int = 0  # this and the rest only from `detailed_mappings`
+    anonymous_bytes: int = 0  # this and the rest only from `detailed_mappings`; both sizes include swapped pages
     resident_bytes: int = 0
     flags: bytes = b""
 
@@ -71,7 +71,8 @@ def detailed_mappings(tid: int) -> Iterator[Mapping]:
             start = 0
             while (flags_at := text.find(b"\nVmFlags: ", start)) >= 0 and (end := text.find(b"\n", flags_at + 1)) >= 0:
                 entry, flags = text[start:flags_at], text[flags_at + len(b"\nVmFlags: ") : end]
-                sizes = (_number(entry, b"\nAnonymous:") << 10, _number(entry, b"\nRss:") << 10)
+                swapped_kib = _number(entry, b"\nSwap:")
+                sizes = [(_number(entry, name) + swapped_kib) << 10 for name in (b"\nAnonymous:", b"\nRss:")]
                 key = b" pk" if _number(entry, b"\nProtectionKey:") else b""
                 yield _parse(entry[: entry.index(b"\n")], *sizes, flags + key)
                 start = end + 1

@@ -22,7 +22,7 @@ from elbowroom.supervisor.mover.threads import Thread
 _RECEIVE, _ANSWER, _IS_STILL_ASKED = 0xC0502100, 0xC0182101, 0x80082102
 _QUESTION, _REPLY = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
 _GO_ON = 1
-_KNOWN_S = 5.0  # too short for a thread's id to go to another
+_KNOWN_S = 5.0  # too short for a process's id to go to another
 _MOST_KNOWN = 4096
 _SEIZE_TRIES = 50
 
@@ -114,7 +114,8 @@ class RawCalls:
     def _layout_for(self, question: _Question) -> _Layout:
         """Reading a large process's mappings takes milliseconds, and glibc may ask thousands of times a second."""
         tid, now = question.tid, time.monotonic()
-        known = self._layouts.get(tid)
+        pid = self._process_of(tid)
+        known = self._layouts.get(pid)
         address = known.port_address if known else None
         port = read_port(tid, address) if address else None
         is_current = known and port and port.generation == known.generation and now - known.read_at < _KNOWN_S
@@ -129,8 +130,14 @@ class RawCalls:
         if len(self._layouts) >= _MOST_KNOWN:
             self._layouts.clear()
         if question.is_open():  # or else a move may have been half done
-            self._layouts[tid] = layout
+            self._layouts[pid] = layout
         return layout
+
+    def _process_of(self, tid: int) -> int:
+        """Every thread asks once as it ends, and nothing waits for that, so a new one has to be answered quickly
+        too."""
+        with open(f"/proc/{tid}/status", "rb", buffering=0) as file:
+            return int(file.read(512).partition(b"\nTgid:")[2].split()[0])
 
 
 def _have_redone(question: _Question, port_address: int | None) -> None:
