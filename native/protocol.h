@@ -222,6 +222,7 @@ struct port {
     int64_t mover_pid; /* whose process this is */
     int64_t is_busy;
     int64_t generation; /* changes whenever moved memory appears at an address */
+    int64_t holes_left; /* how many more may be cut into moved memory, each of which costs two mappings */
     uint64_t detour;    /* the addresses of the stubs, and of the functions for a detour; see paging/stubs.c */
     uint64_t park;
     uint64_t parked;

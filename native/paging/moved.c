@@ -67,16 +67,20 @@ static long map_original(const struct mapping *piece, struct origin origin)
     return result;
 }
 
-/* Small holes are only cleared, since each would be a mapping, and a process may have only so many. */
+/* A process may have only so many mappings, so small holes are only cleared, and so are all once there are too many. */
 static long map_zeros(const struct mapping *piece, int advice)
 {
     size_t bytes = piece->end - piece->start;
-    bool is_small_hole = bytes < SMALL_HOLE_BYTES && piece->is_cut;
-    if (is_small_hole && piece->protection & PROT_WRITE && advice != ADVICE_GUARD_INSTALL) {
-        memset((void *)piece->start, 0, bytes);
-        return 0;
+    bool can_clear = piece->protection & PROT_WRITE && advice != ADVICE_GUARD_INSTALL;
+    bool is_too_costly = piece->is_cut && (bytes < SMALL_HOLE_BYTES || ADD(port.holes_left, -1) < 0);
+    long result = can_clear && is_too_costly
+                      ? -ENOMEM
+                      : map(piece->start, bytes, piece->protection, PRIVATE_MEMORY | MAP_FIXED, -1, 0);
+    if (!is_error(result) || !can_clear) {
+        return result;
     }
-    return map(piece->start, bytes, piece->protection, PRIVATE_MEMORY | MAP_FIXED, -1, 0);
+    memset((void *)piece->start, 0, bytes);
+    return 0;
 }
 
 /* Whether the job knows it as private memory that no file is behind. */

@@ -10,6 +10,7 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 _STATX_CALL = {"x86_64": 332, "aarch64": 291, "ppc64le": 383}  # glibc has a wrapper only since 2.28
 _MEMFD_CALL = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _RENAMEAT2_CALL = {"x86_64": 316, "aarch64": 276, "ppc64le": 357}
+_PIDFD_OPEN_CALL, _PIDFD_GETFD_CALL = 434, 438
 _RENAME_EXCHANGE = 2
 _MFD_CLOEXEC = 1
 _IPC_PRIVATE = _IPC_RMID = 0
@@ -83,6 +84,18 @@ def read_process(pid: int, address: int, buffer_address: int, size_bytes: int) -
     if count < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return count
+
+
+def copy_descriptor(pid: int, fd: int) -> int:
+    """Another process's descriptor as one of ours, with pidfd_getfd."""
+    process = _libc().syscall(ctypes.c_long(_PIDFD_OPEN_CALL), pid, 0)
+    copy: int = _libc().syscall(ctypes.c_long(_PIDFD_GETFD_CALL), process, ctypes.c_int(fd), 0)
+    error = ctypes.get_errno()
+    if process >= 0:
+        os.close(process)
+    if copy < 0:
+        raise OSError(error, os.strerror(error))
+    return copy
 
 
 def address_of(buffer: memoryview) -> int:

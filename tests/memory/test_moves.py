@@ -203,6 +203,38 @@ def test_threads_that_end_do_not_pile_up(elbowroom):
     succeeds(elbowroom, source, env={"MOVE_EVERY_MS": 500})
 
 
+def test_timeouts_come_although_each_stop_begins_them_again(elbowroom):
+    source = """
+        import asyncio, socket, struct, threading
+        def rewrite():
+            while True:
+                ctypes.memset(start, 1, 4 * MIB)
+                time.sleep(0.005)
+        start = filled(4 * MIB)
+        threading.Thread(target=rewrite, daemon=True).start()
+        await_moves(1)
+        began, (end, other_end) = time.monotonic(), socket.socketpair()
+        asyncio.run(asyncio.sleep(0.3))
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("=qq", 0, 300_000))
+        assert call(libc.recv, end.fileno(), start, 1, 0) == -1 and ctypes.get_errno() == 11
+        assert 0.6 <= time.monotonic() - began < 20
+    """
+    succeeds(elbowroom, source)
+
+
+def test_past_its_share_of_mappings_a_dropped_piece_is_cleared_in_place(elbowroom):
+    source = """
+        for number in range(int(open("/proc/sys/vm/max_map_count").read()) * 45 // 100):
+            call(libc.mmap, 0, 4096, number % 2, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        piece = (filled(8 * MIB) + 4 * MIB) // MIB * MIB + (1 << 16)
+        await_move(piece)
+        await_moves(1)
+        assert call(libc.madvise, piece, 1 << 16, mmap.MADV_DONTNEED) == 0
+        assert holds(piece, 1 << 16, 0) and file_at(piece)
+    """
+    succeeds(elbowroom, source, env={"MOVE_EVERY_MS": 300})
+
+
 def test_long_calls_are_not_cut_short(elbowroom):
     source = """
         import subprocess

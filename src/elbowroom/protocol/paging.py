@@ -34,6 +34,7 @@ class Port(Struct):
     mover_pid: Int64
     is_busy: Int64
     generation: Int64
+    holes_left: Int64
     detour: UInt64
     park: UInt64
     parked: UInt64

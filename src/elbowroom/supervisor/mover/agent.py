@@ -48,9 +48,10 @@ class Agent:
                 ):
                     self._channel = channel
 
-    def install_filter(self) -> int | None:
+    def install_filter(self, holes_left: int) -> int | None:
         """Comes before any `place`. Returns the listener, unless the process has the filter already."""
         listeners = self._order(Order(OrderKind.FILTER))
+        self._write("holes_left", struct.pack("=q", holes_left))
         self._write("generation", struct.pack("=q", time.monotonic_ns()))
         return listeners[0] if listeners else None
 

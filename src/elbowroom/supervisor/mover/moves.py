@@ -114,6 +114,7 @@ class _Move:
         self._size_bytes = window_bytes(gauge.limit_bytes)
         self._agents: dict[Process, Agent] = {}
         self._held_bytes: dict[Process, int] = {}
+        self._holes_left: dict[Process, int] = {}
         self._unprobed: dict[Process, list[Window]] = {}  # of those that may have pinned pages, coldest first
         self._windows: dict[Process, list[Window]] = {}
         self._moved: dict[Process, list[Mapping]] = {}  # as the survey found them
@@ -175,6 +176,7 @@ class _Move:
         """Finds the windows of a process that can be moved. Returns its mappings of moved memory in any case."""
         try:
             mappings = list(detailed_mappings(process.borrowed.tid if process.threads else process.pid))
+            self._holes_left[process] = int(self._moves.most_mappings / 2 - len(mappings)) // 2
             self._held_bytes[process] = sum(mapping.anonymous_bytes for mapping in mappings)
             if not process.obstacle and self._gauge.pid in (process.pid, min(0, self._gauge.pid)):
                 self._find_windows(process, mappings)
@@ -260,7 +262,7 @@ class _Move:
             self._agents[process] = agent = Agent(process)
             try:
                 agent.start()
-                listener = agent.install_filter()
+                listener = agent.install_filter(self._holes_left.get(process, 0))
                 if listener is not None:
                     self._moves.raw_calls.add(listener)
             except OSError as error:

@@ -6,7 +6,6 @@ import os
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
 
 from elbowroom import libc
 from elbowroom.protocol.paging import Call, Port
@@ -14,18 +13,6 @@ from elbowroom.protocol.paging import Call, Port
 _GET_SET, _SET_SET = 0x4204, 0x4205
 _GENERAL = 1
 _WORD = 1 << 64
-
-
-class Timeout(NamedTuple):
-    """Of a call that begins its whole wait again when it is restarted."""
-
-    argument: int
-    is_timespec: bool  # or else milliseconds
-    result: int
-
-
-_EPOLL, _EPOLL_2 = Timeout(3, False, 0), Timeout(3, True, 0)
-_SIGNAL_WAIT, _SEMAPHORE = Timeout(2, True, -errno.EAGAIN), Timeout(3, True, -errno.EAGAIN)
 
 
 def _read_set(tid: int, kind: int, size_bytes: int) -> bytes:
@@ -63,7 +50,6 @@ class Registers(ABC):
     FRAME_BYTES: int
     RED_ZONE_BYTES = 128
     CLOSE: int  # that system call's number
-    TIMEOUTS: ClassVar[dict[int, Timeout]]  # by the call's number
 
     call: Call | None
     is_interrupted: bool
@@ -122,7 +108,6 @@ class Registers(ABC):
 class _X86(Registers):
     COUNT, PC, SP, SIGN, FRAME, FRAME_BYTES = 27, 16, 19, 3, 5, 256
     CLOSE = 3
-    TIMEOUTS: ClassVar = {232: _EPOLL, 281: _EPOLL, 441: _EPOLL_2, 128: _SIGNAL_WAIT, 220: _SEMAPHORE}
     _RBX, _R11, _R10, _R9, _R8, _RAX, _RCX, _RDX, _RSI, _RDI, _NUMBER = range(5, 16)
     _CS, _FLAGS, _SS, _FS_BASE = 17, 18, 20, 21
     # The kernel's own errors, by which it knows to restart a call on its way out of the stop.
@@ -171,7 +156,6 @@ class _Arm(Registers):
 
     COUNT, PC, SP, SIGN, FRAME, FRAME_BYTES = 34, 32, 31, 20, 19, 4096
     CLOSE = 57
-    TIMEOUTS: ClassVar = {22: _EPOLL, 441: _EPOLL_2, 137: _SIGNAL_WAIT, 192: _SEMAPHORE}
     _STATE, _BRANCH_TYPE = 33, 0xC00
     _FLOATS, _THREAD_POINTER, _SVE = 2, 0x401, 0x405
     _FLOATS_RECORD, _SVE_RECORD = 0x46508001, 0x53564501

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from elbowroom import libc
 from elbowroom.limits.procfs import START_OF_STACK, STATE, stat_fields, status_fields
 from elbowroom.protocol.paging import FINISHING, Port, Seized
+from elbowroom.supervisor.mover import timeouts
 from elbowroom.supervisor.mover.memory import Memory
 from elbowroom.supervisor.mover.registers import RESTARTS_EXACTLY, NativeRegisters, Registers
 
@@ -20,11 +21,7 @@ _GET_MASK, _SET_MASK, _GET_RSEQ = 0x420A, 0x420B, 0x420F
 _ANY_THREAD = 0x40000000
 _AT_A_CALL = signal.SIGTRAP | 0x80
 _ALL_SIGNALS = (1 << 64) - 1
-_MOST_DEADLINES = 1 << 15
 _DEEPEST_STACK_BYTES = 1 << 28
-
-# When each thread's restarted call will have lasted its whole timeout, and by what that call is known again.
-_deadlines: dict[int, tuple[list[int], int, float]] = {}
 
 
 def _signal_in(status: int) -> int:
@@ -89,39 +86,13 @@ class Thread:
         registers, call = self.registers, self.registers.call
         if not call or registers.is_interrupted or call.result != -errno.EINTR or call.number == registers.CLOSE:
             return
-        timeout = registers.TIMEOUTS.get(call.number)
-        if timeout and self._has_waited(self._timeout_s(call.arguments[timeout.argument], timeout.is_timespec)):
-            registers.end_call(timeout.result)
+        result = timeouts.result_if_over(self.tid, registers.sp, call)
+        if result is not None:
+            registers.end_call(result)
         else:
             registers.restart_call()
             self._may_miss_signal = not RESTARTS_EXACTLY
         registers.restore()
-
-    def _timeout_s(self, argument: int, is_timespec: bool) -> float:
-        """Negative where there is none."""
-        if not is_timespec:
-            return ctypes.c_int(argument).value / 1000
-        parts = (ctypes.c_int64 * 2)(-1, 0)
-        with contextlib.suppress(OSError):
-            libc.read_process(self.tid, argument, ctypes.addressof(parts), ctypes.sizeof(parts))
-        return float(parts[0] + parts[1] / 1e9)
-
-    def _has_waited(self, timeout_s: float) -> bool:
-        """A restart begins the timeout anew, so with frequent stops an event loop's timers would never fire."""
-        assert self.registers.call
-        now, identity = time.monotonic(), [self.registers.sp, *self.registers.call.arguments]
-        sleeps = int(status_fields(self.tid).get("voluntary_ctxt_switches", 0))
-        earlier, earlier_sleeps, deadline = _deadlines.pop(self.tid, ([], 0, 0.0))
-        # Since the last stop it has slept twice, in the call and in this stop, unless it has returned meanwhile.
-        if earlier != identity or sleeps - earlier_sleeps > 2:
-            deadline = now + timeout_s
-        elif now >= deadline:
-            return True
-        if timeout_s > 0:
-            if len(_deadlines) > _MOST_DEADLINES:  # nearly all of threads that have ended
-                _deadlines.clear()
-            _deadlines[self.tid] = (identity, sleeps, deadline)
-        return False
 
     def rseq_address(self) -> int:
         """Where the kernel tells the thread its CPU; 0 if it does not."""
@@ -263,4 +234,5 @@ class Thread:
             if may_sleep_on and self._has_signal_waiting():
                 self.registers.end_call(-errno.EINTR)
                 self.registers.restore()
+            timeouts.note_release(self.tid)
             libc.ptrace(_DETACH, self.tid)
