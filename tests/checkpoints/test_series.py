@@ -75,7 +75,8 @@ def saved(layout, numbers, folder="/out"):
 
 
 def certain(files):
-    return [series for series in recognise(files) if series.is_certain and len(series.members) > 1]
+    """Those that are, or will be if their weights agree."""
+    return [each for each in recognise(files) if (each.is_certain or each.needs_weights) and len(each.members) > 1]
 
 
 def wholeness(files, **options):
@@ -87,7 +88,7 @@ def wholeness(files, **options):
 def test_known_layouts_are_one_series_oldest_first(layout):
     files = saved(layout, [8, 9, 10, 11])
     (series,) = recognise(reversed(files))
-    assert series.is_certain
+    assert series.is_certain != series.needs_weights
     assert [member.step[0] for member in series.members] == [8, 9, 10, 11]
     assert all(member.is_whole and len(member.files) == len(layout) for member in series.members)
     assert all(may_be_checkpoint(file.path) for file in files)
@@ -131,14 +132,16 @@ def test_numbers_that_do_not_follow_time_are_not_certain():
 
 
 @pytest.mark.parametrize("name", ["ckpt_{n}.pt", "model.{n}.pth", "checkpoint-{n}/model.pt", "model_{n}.pt"])
-def test_what_counts_from_zero_by_one_may_be_shards_unless_each_records_its_number(name):
-    files = saved([name], range(4))
+@pytest.mark.parametrize("numbers", [range(4), range(1, 5), range(100, 500, 100)], ids=str)
+def test_bare_numbers_may_count_shards_or_seeds_unless_each_file_records_its_own(name, numbers):
+    def is_certain(counters):
+        files = zip(saved([name], numbers), counters, strict=True)
+        (series,) = recognise(file._replace(contents=Contents(counters={n})) for file, n in files)
+        return series.is_certain
 
-    def recording(counters):
-        return [file._replace(contents=Contents(counters={n})) for file, n in zip(files, counters, strict=True)]
-
-    assert not certain(files) and not certain(recording([1, 1, 1, 1])) and not certain(recording([9, 14, 17, 30]))
-    assert certain(recording([0, 1, 2, 3])) and certain(recording([1, 2, 3, 4]))
+    assert not is_certain([1, 1, 1, 1]) and not is_certain([9, 14, 17, 30])
+    assert not is_certain([*numbers[:2], 0, 0])  # the best epochs of folds
+    assert is_certain(numbers) and is_certain([number + 1 for number in numbers])
 
 
 def test_a_file_from_each_process_is_not_certain():

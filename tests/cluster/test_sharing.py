@@ -14,7 +14,7 @@ from support.cramped import fill
 from support.jobs import python, wait_until
 
 HELD = "the job is waiting, not dead"
-FOLDERS, FILES = "out/checkpoint-{step}/rank{rank}.pt", "out/model_step{step}_rank{rank}.pt"
+FOLDERS, FILES = "out/step_{step}/rank{rank}.pt", "out/model_step{step}_rank{rank}.pt"
 
 
 class Rank:
@@ -66,7 +66,7 @@ def test_keep_waits_until_every_rank_has_a_newer_save(ranks, mounts, layout, far
         assert rank.order("end").wait().returncode == 0
     assert not any(shards[1, rank].exists() for rank in (0, 1))
     assert [shards[step, rank].stat().st_size for step in (2, 3) for rank in (0, 1)] == [1 << 20] * 4
-    assert not (disk / "out/checkpoint-1").exists()
+    assert not (disk / "out/step_1").exists()
 
 
 def test_a_save_that_one_rank_must_keep_is_kept_by_all(ranks, mounts):
@@ -102,7 +102,7 @@ def test_spill_leaves_a_checkpoint_that_another_node_is_writing(ranks, mounts, t
     fill(backing)
     first.order("save 2").expect("gpu1 (rank 1) is still writing its part of")
     first.job.expect("done save 2")  # the new file is its own, and moves in mid-write
-    assert not any(path.is_symlink() for path in (disk / "out/checkpoint-1").iterdir())
+    assert not any(path.is_symlink() for path in (disk / "out/step_1").iterdir())
 
 
 def test_a_file_that_another_node_has_open_is_not_moved(ranks, mounts):

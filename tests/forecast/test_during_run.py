@@ -25,7 +25,7 @@ SAVER = """
     for n in range(1, count + 1):
         time.sleep(0.5)
         with open(f"{folder}/model.{n}.pth", "wb") as file:
-            file.write(os.urandom(1 << 20))
+            file.write(bytes([0, 0, 0, n]) * (1 << 18))  # floats that grow from save to save
         if n > keep:
             os.remove(f"{folder}/model.{n - keep}.pth")
     print("saved", flush=True)

@@ -184,10 +184,10 @@ def test_keep_deletes_nothing_of_an_attempt_whose_journal_lost_a_line(elbowroom,
     source = """
         import os, sys
         for step in sys.argv[1:]:
-            with open(f"model.{step}.pth", "wb") as file:
+            with open(f"epoch_{step}.pth", "wb") as file:
                 file.write(bytes(2_000_000))
         if step == "3":
-            os.symlink(os.path.abspath("model.1.pth"), "../best")
+            os.symlink(os.path.abspath("epoch_1.pth"), "../best")
     """
 
     def attempt(restarts, *steps):

@@ -137,10 +137,11 @@ def test_works_with_no_byte_free(elbowroom, mounts, tmp_path, kind):
 
 
 @pytest.mark.parametrize("how", ["pass", "saves([1])", "save('tmp', 1); os.replace('tmp', 'model.1.pth')"])
-def test_spares_names_from_before_the_run(elbowroom, disk, how):
+def test_spares_names_from_before_the_run(elbowroom, mounts, how):
+    disk = mounts.tmpfs("9m")
     (disk / "model.1.pth").write_bytes(contents(1))
     run = keep(elbowroom, disk, f"{how}; saves(range(2, 7))")
-    assert run.returncode == 0 and names(disk) == models(1, 5, 6), run
+    assert run.returncode == 0 and names(disk) == models(1, 4, 5, 6), run
 
 
 @pytest.mark.parametrize("mode", ["rb", "r+b"])
@@ -153,7 +154,7 @@ def test_a_read_of_an_older_save_by_safetensors_counts(elbowroom, disk):
     source = """
         import numpy, safetensors.numpy as st
         for step in range(1, 5):
-            st.save_file({"x": numpy.arange(250_000)}, f"model.{step}.safetensors")
+            st.save_file({"x": numpy.full(500_000, step, "f4")}, f"model.{step}.safetensors")
             step == 2 and st.load_file("model.1.safetensors")
     """
     run = keep(elbowroom, disk, source)

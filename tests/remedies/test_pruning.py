@@ -91,13 +91,13 @@ def test_a_save_that_is_cut_short_inside_does_not_count_as_one_that_stays(elbowr
     source = """
 import zipfile
 for n in range(1, 5):
-    with zipfile.ZipFile(name := f"model.{n}.pth", "w") as archive:
+    with zipfile.ZipFile(name := f"epoch_{n}.pth", "w") as archive:
         archive.writestr("data", contents(n))
     if n in (2, 3):
         os.truncate(name, os.path.getsize(name) - 30)
 """
     run = guarded(elbowroom, disk, "--keep 1", source)
-    assert run.returncode == 1 and "is cut short" in run.stderr and (disk / "model.1.pth").exists(), run
+    assert run.returncode == 1 and "is cut short" in run.stderr and (disk / "epoch_1.pth").exists(), run
 
 
 def test_thin_keeps_every_model_and_each_folders_time(elbowroom, disk):

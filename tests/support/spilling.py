@@ -1,5 +1,6 @@
 """Jobs that write files whose contents can be checked, for the tests of remedies."""
 
+import inspect
 import os
 import random
 import textwrap
@@ -9,11 +10,21 @@ from support.jobs import python
 
 SAVE = 2_000_000
 
+
+def contents(seed, size=SAVE):
+    """Random floats that grow with the number in `seed`, as weights move on from one save to the next."""
+    data = bytearray(random.Random(seed).randbytes(size))
+    number = int("0" + "".join(filter(str.isdecimal, str(seed))))
+    data[3::4] = bytes([number % 127]) * (size // 4)
+    return bytes(data)
+
+
 _PRELUDE = f"""
 import os, random, shutil, sys, time
 
-def contents(seed, size={SAVE}):
-    return random.Random(seed).randbytes(size)
+SAVE = {SAVE}
+
+{inspect.getsource(contents)}
 
 def save(name, seed, size={SAVE}):
     data = contents(seed, size)
@@ -49,10 +60,6 @@ def wait_for(path):
 def job(source, *arguments):
     """The command for a snippet that may use `contents`, `save`, `saves`, and the rest of `_PRELUDE`."""
     return ["--", *python(_PRELUDE + textwrap.dedent(source), *arguments)]
-
-
-def contents(seed, size=SAVE):
-    return random.Random(seed).randbytes(size)
 
 
 def is_whole(path, seed, size=SAVE):

@@ -57,6 +57,7 @@ class Series:
     is_ranked: bool = False  # the names hold a metric, so an old member may be the best one
     is_named: bool = False  # by `--checkpoints`, which makes it certain
     is_ranked_by_job: bool = False  # which has deleted a save while it kept an older one
+    needs_weights: bool = False  # the names would suit an ensemble too, so only `Drift` can make it certain
 
     @property
     def is_numbered(self) -> bool:

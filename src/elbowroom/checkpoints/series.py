@@ -13,7 +13,7 @@ from elbowroom.checkpoints.globs import Globs
 from elbowroom.checkpoints.layouts import NUMBERED_PIECES, layout_of, matches
 from elbowroom.checkpoints.model import Checkpoint, SeenFile, Series
 from elbowroom.checkpoints.names import Name, may_hold_state, read_name, split_suffix
-from elbowroom.checkpoints.signs import SHORTEST_STRIDE, are_checkpoints, are_successive, has_layout
+from elbowroom.checkpoints.signs import SHORTEST_STRIDE, are_checkpoints, count_time, has_layout, may_be_successive
 from elbowroom.checkpoints.wholeness import Draft, judge
 
 _NOT_THE_JOBS = frozenset({".cache", "site-packages", "dist-packages", "__pycache__", ".git"})
@@ -59,8 +59,10 @@ def recognise(
         if not _are_items(ordered):
             members = _members(ordered, settled_before)
             name = ordered[0].roots[members[0].path]
-            is_certain = _is_certain(parent, ordered, homes)
-            found.append(Series(parent + os.sep + name.pattern, members, is_certain, bool(name.metrics)))
+            are_saves = _look_like_saves(parent, ordered, homes)
+            is_certain = are_saves and count_time(ordered)
+            pattern, needs_weights = parent + os.sep + name.pattern, are_saves and not is_certain
+            found.append(Series(pattern, members, is_certain, bool(name.metrics), needs_weights=needs_weights))
     return sorted(found, key=lambda series: series.pattern)
 
 
@@ -248,10 +250,10 @@ def _members(drafts: list[Draft], settled_before: float) -> tuple[Checkpoint, ..
     )
 
 
-def _is_certain(parent: str, drafts: list[Draft], homes: Collection[str]) -> bool:
+def _look_like_saves(parent: str, drafts: list[Draft], homes: Collection[str]) -> bool:
     if drafts[0].is_folder and any(map(_is_more_than_a_save, drafts)):
         return False
-    return are_successive(parent, drafts) and are_checkpoints(parent, drafts, homes)
+    return may_be_successive(parent, drafts) and are_checkpoints(parent, drafts, homes)
 
 
 def _is_more_than_a_save(draft: Draft) -> bool:

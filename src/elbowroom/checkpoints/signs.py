@@ -17,30 +17,38 @@ from elbowroom.checkpoints.wholeness import Draft
 
 SHORTEST_STRIDE = 5  # of a step counter, as opposed to an index
 _SIMILAR_SIZE = 1.25
-_GENERATION = re.compile(r"[a-z]+\.[1-9][0-9]*\.[a-z0-9]+")  # `model.7.pth`, numbered as rotated files are
+_LOOKED_INTO = 4  # saves of a series
+_GENERATION = re.compile(r"[a-z]+\.(?:0|[1-9][0-9]*)\.[a-z0-9]+")  # `model.7.pth`, numbered as rotated files are
 
 
-def are_successive(folder: str, drafts: list[Draft]) -> bool:
+def may_be_successive(folder: str, drafts: list[Draft]) -> bool:
     names = _names(drafts)
     if not all(name.step and name.counts_saves and not name.words & words.CHOSEN for name in names):
         return False
     if any(old.step == new.step or _began_at(old) > _began_at(new) for old, new in pairwise(drafts)):
         return False  # the numbers do not follow time
-    if all(name.counts_time or name.metrics for name in names) or _record_their_numbers(drafts):
+    if count_time(drafts) or _self_numbered(drafts):
         return True
-    says_checkpoint = all(name.words & words.CHECKPOINT for name in names)
-    if drafts[0].is_folder:
-        if (says_checkpoint or not names[0].words) and any(map(has_layout, drafts)):
-            return True  # a framework has numbered them
-    elif _may_be_pieces(folder, drafts):
+    if not drafts[0].is_folder and _may_be_pieces(folder, drafts):
         return False
+    says_checkpoint = all(name.words & words.CHECKPOINT for name in names)
     if _advance_evenly(drafts):
         return says_checkpoint or _are_of_one_size(drafts)
-    if drafts[0].step[0] == 0:
-        return False  # as ranks and shards are counted
     is_generation = all(_GENERATION.fullmatch(os.path.basename(root)) for draft in drafts for root in draft.roots)
     has_optimizer = any(name.words & words.OPTIMIZER for name in names) and len(drafts[0].roots) > 1
     return says_checkpoint or ((is_generation or has_optimizer) and _are_of_one_size(drafts))
+
+
+def count_time(drafts: list[Draft]) -> bool:
+    """Whether the names, the counters in the files or a framework's layout say that the numbers count saves."""
+    names = _names(drafts)
+    if all(name.counts_time or name.metrics for name in names):
+        return True
+    numbers = _self_numbered(drafts)
+    if len(numbers) > 2 or (numbers and numbers[1] - numbers[0] >= SHORTEST_STRIDE):
+        return True  # the best epochs of two folds are often 1 and 2 by chance
+    is_frameworks_name = all(name.words & words.CHECKPOINT for name in names) or not names[0].words
+    return drafts[0].is_folder and is_frameworks_name and any(map(has_layout, drafts))
 
 
 def are_checkpoints(folder: str, drafts: list[Draft], homes: Collection[str]) -> bool:
@@ -75,7 +83,7 @@ def in_doubt(all_series: Iterable[Series]) -> Iterator[Checkpoint]:
             oldest = series.members[0]
             is_bare = oldest.path == oldest.files[0].path and not _says_model(read_name(os.path.basename(oldest.path)))
             if is_bare or not series.is_certain:
-                yield from series.members[:2]
+                yield from series.members[:_LOOKED_INTO]
 
 
 def has_layout(draft: Draft) -> bool:
@@ -91,14 +99,21 @@ def _began_at(draft: Draft) -> float:
     return min(file.written_at for file in draft.files)
 
 
-def _record_their_numbers(drafts: list[Draft]) -> bool:
-    """Whether two hold an epoch or step that is their own number, or next to it. Shards hold one and the same."""
+def _self_numbered(drafts: list[Draft]) -> list[int]:
+    """The numbers of those that record an epoch or step, if for each that is its own number, or next to it.
+
+    Shards record one and the same.
+    """
     counters = [{number for file in draft.files for number in file.contents.counters} for draft in drafts]
-    return any(
-        old.step[0] + offset in old_counters - new_counters and new.step[0] + offset in new_counters - old_counters
-        for (old, old_counters), (new, new_counters) in pairwise(zip(drafts, counters, strict=True))
+    known = [(draft.step[0], own) for draft, own in zip(drafts, counters, strict=True) if own]
+    are_own = any(
+        all(
+            old + offset in old_counters - new_counters and new + offset in new_counters - old_counters
+            for (old, old_counters), (new, new_counters) in pairwise(known)
+        )
         for offset in (-1, 0, 1)
     )
+    return [number for number, _ in known] if are_own and len(known) > 1 else []
 
 
 def _may_be_pieces(folder: str, drafts: list[Draft]) -> bool:

@@ -193,7 +193,7 @@ def _fixes(journal: Journal, cause: Cause, filler: Filler, record: FailureRecord
     if filler.fix:
         return [filler.fix, *fixes]
     save = journal.last("save", mount=record["mount"])
-    if pattern == "checkpoints" and save and save["kept"] >= 2:
+    if pattern == "checkpoints" and save and save["certain"] and save["kept"] >= 2:
         kept = f"at most {save['kept'] - 1} of {format_size(save['bytes'])} each"
         fewer = f"keep fewer checkpoints: with {kept}, there is room to save the next"
         return [fewer, f"`elbowroom plan {run} --saves N` says how much room a run of N saves needs", *fixes]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from elbowroom.checkpoints import SeenFile, Series, recognise
+from elbowroom.checkpoints.drift import Drift
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import DiskRecord, DiskSample, SaveRecord, StartRecord
 
@@ -13,7 +14,7 @@ _SHORTEST_INTERVAL_S = 0.1
 
 def replay_folder(files: Sequence[SeenFile], sample: DiskSample) -> tuple[Journal, bool]:
     """`sample` is of its mount. Also returns whether the files' times tell the pace of the saves."""
-    all_series = recognise(files)
+    all_series = [Drift().settled(series) for series in recognise(files)]
     main = max(all_series, key=lambda s: (len(s.members) > 1, sum(m.size_bytes for m in s.members)), default=None)
     times = [member.written_at for member in main.members if member.is_whole] if main else []
     is_paced = all(later - earlier >= _SHORTEST_INTERVAL_S for earlier, later in pairwise(times))

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from elbowroom.checkpoints import Checkpoint, SeenFile, Series, recognise, words
 from elbowroom.checkpoints.contents import contents_of
+from elbowroom.checkpoints.drift import Drift
 from elbowroom.checkpoints.formats import Progress, read_file
 from elbowroom.checkpoints.globs import Globs
 from elbowroom.checkpoints.inspected import InspectedSeries
@@ -122,10 +123,10 @@ def _recognise(files: list[SeenFile], named: Globs, homes: tuple[str, ...]) -> l
     """Where the names leave a doubt, the contents of the first saves may settle it."""
     found = recognise(files, named=named, homes=homes)
     seen = {file.path: contents_of(read_file(file.path).pickled) for save in in_doubt(found) for file in save.files}
-    if not any(map(any, seen.values())):
-        return found
-    files = [file._replace(contents=seen.get(file.path, file.contents)) for file in files]
-    return recognise(files, named=named, homes=homes)
+    if any(map(any, seen.values())):
+        files = [file._replace(contents=seen.get(file.path, file.contents)) for file in files]
+        found = recognise(files, named=named, homes=homes)
+    return [Drift().settled(series) for series in found]
 
 
 def _with_stubs(all_series: list[Series], walked: Walk) -> list[Series]:

@@ -20,6 +20,7 @@ from elbowroom.text import is_within
 
 if TYPE_CHECKING:
     from elbowroom.checkpoints import Checkpoint, SeenFile, Series
+    from elbowroom.checkpoints.drift import Drift, Sample
     from elbowroom.checkpoints.globs import Globs
     from elbowroom.journal.records import DropRecord, Record, RoomAtChange, SaveRecord
     from elbowroom.supervisor.core.files import WrittenFile
@@ -36,6 +37,7 @@ _REST_PER_WORK = 400  # keeps this part to a quarter of a percent of a core, how
 _FREE_WORK_S = 0.002
 _MOST_UNPLACED = 500
 _LOOKED_INTO = 32  # series at a time
+_SAMPLING_S = 1.5  # for the weights of a spilled save, which may be in a bucket
 _LISTED_ROOTS = 16
 _RECORDED_AT_ONCE = 16  # of a burst, since each record has to sum up the mount
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
@@ -81,6 +83,15 @@ class Saves(Part):
         from elbowroom.supervisor.tracking.rotations import Rotations
 
         return Rotations()
+
+    @cached_property
+    def _drift(self) -> Drift:
+        from elbowroom.checkpoints.drift import Drift, sample_of
+
+        def sample(path: str) -> Sample:
+            return self.run.mounts.call(self.run.mounts.holding(path).point, partial(sample_of, path, _SAMPLING_S))
+
+        return Drift(sample)
 
     def name_saves(self, named: Globs) -> None:
         self.run.loop.assert_here()
@@ -133,9 +144,11 @@ class Saves(Part):
             if self._look_inside(found):
                 self._recognise()
                 return
+            self._drift.is_waiting = False
             self._seen, self._series = seen, [self._as_the_run_knows(series) for series in found]
             last_members = [series.members[-1] for series in self._series]
             self._is_settling = any(not last.is_whole and last.written_at >= settled_before for last in last_members)
+            self._is_settling |= self._drift.is_waiting
             self._set_aside_data(candidates, settled_before)
 
     def _may_be_saved(self, path: str) -> bool:
@@ -151,7 +164,8 @@ class Saves(Part):
         return sum(map(self._writes().look_inside, files[:_LOOKED_INTO])) > 0
 
     def _as_the_run_knows(self, series: Series) -> Series:
-        """With what no name or size shows: what `--thin` has done, and how the job rotates."""
+        """With what no name or size shows: how the weights move, what `--thin` has done, and how the job rotates."""
+        series = self._drift.settled(series)
         members = tuple(replace(m, is_whole=False) if m.path in self._thinned else m for m in series.members)
         own = [member for member in members if member.is_the_jobs]
         by_job = series.is_certain and self._rotations.is_out_of_order(series, own)
