@@ -56,6 +56,7 @@ struct raised_limit {
 struct paging {
     int64_t mover_pid;              /* 0: there is none */
     int64_t room_bytes;             /* what the tightest limit left at the mover's last look */
+    int64_t overshoot_ms;           /* when the job last asked for huge pages for more than that */
     uint64_t members[MEMBER_SLOTS]; /* 0, or a port's address over PORT_ALIGNMENT, and below it the process's id */
 };
 

@@ -30,6 +30,8 @@
 #define LONGEST_NAP_S 1.0
 #define LATE_S 0.008 /* how late a wake-up can come on a busy machine: two ticks of the scheduler */
 #define PACE_MEMORY_S 0.02
+#define OVERSHOOT_S 2.0
+#define OVERSHOOT_FACTOR 3 /* a job that is filling an array which cannot fit loses nothing by an early stop */
 #define PRUNE_S 0.2
 
 static double now_s(void)
@@ -206,7 +208,9 @@ static double look_at(struct gauge *gauge, const struct watch *watch, const stru
     if (used < gauge->line_bytes - gauge->ahead_bytes) {
         gauge->raised_line_bytes = 0;
     }
-    double line = (double)gauge->line_bytes - least((double)gauge->pace_bytes * LATE_S, (double)gauge->ahead_bytes);
+    bool will_overshoot = now_s() - (double)paging->overshoot_ms / 1000 < OVERSHOOT_S;
+    double most_ahead = (double)gauge->ahead_bytes * (will_overshoot ? OVERSHOOT_FACTOR : 1);
+    double line = (double)gauge->line_bytes - least((double)gauge->pace_bytes * LATE_S, most_ahead);
     double room = (gauge->raised_line_bytes ? (double)gauge->raised_line_bytes : line) - (double)used;
     if (room <= 0) {
         return 0;

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "base/hooks.h"
+#include "core/link.h"
 #include "paging/moved.h"
 #include "paging/port.h"
 
@@ -33,9 +34,21 @@ static long advise_through(function real, void *start, size_t bytes, int advice)
     return result;
 }
 
+/* numpy asks for huge pages for a large array just before it fills that, at several times the usual speed. */
+static void warn_of_overshoot(size_t bytes)
+{
+    struct page *page = guard_page();
+    if (page && bytes > (size_t)LOAD(page->paging.room_bytes)) {
+        STORE(page->paging.overshoot_ms, now_ms());
+    }
+}
+
 HOOK(int, madvise, (void *start, size_t bytes, int advice))
 {
     int saved = errno;
+    if (advice == MADV_HUGEPAGE) {
+        warn_of_overshoot(bytes);
+    }
     long result = IS_RESOLVED(madvise) ? advise_through((function)REAL(madvise), start, bytes, advice) : -ENOSYS;
     if (was_kept_back((int)-result)) {
         result = unfiltered_call(SYS_madvise, (long)start, (long)bytes, advice, 0, 0);

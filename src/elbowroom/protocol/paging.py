@@ -20,6 +20,7 @@ ALL_MEMBERS = -1
 class Paging(Struct):
     mover_pid: Int64
     room_bytes: Int64
+    overshoot_ms: Int64
     members: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * MEMBER_SLOTS]
 
     def ports(self) -> list[tuple[int, int]]:
