@@ -10,10 +10,9 @@ import pytest
 from support.jobs import wait_until
 from support.moving import FORCED, build_stress, mover_of, start_moving
 
-MADVISE, MREMAP = (28, 25) if os.uname().machine == "x86_64" else (233, 216)
 WAYS = {
     "libc": "madvise, mremap = (lambda *a, f=f: call(f, *a) for f in (libc.madvise, libc.mremap))",
-    "raw": f"madvise, mremap = (lambda *a, n=n: call(libc.syscall, n, *a) for n in ({MADVISE}, {MREMAP}))",
+    "raw": "madvise, mremap = (lambda *a, n=n: call(libc.syscall, n, *a) for n in (MADVISE, MREMAP))",
     "deepbind": """
 own = ctypes.CDLL("libc.so.6", os.RTLD_DEEPBIND); own.mremap.restype = ctypes.c_long
 madvise, mremap = (lambda *a, f=f: call(f, *a) for f in (own.madvise, own.mremap))""",

@@ -10,6 +10,7 @@ from support.containers import SECCOMP, Container
 from support.cramped import fill
 from support.holding import DIGEST, HELD, rescue, write_megabytes, writer
 from support.jobs import ELBOWROOM, python
+from support.moving import FORCED, PRELUDE
 from support.segments import LIFTED, script
 from support.spilling import is_whole, job
 
@@ -38,6 +39,16 @@ def test_more_than_64_mb_of_shared_memory(elbowroom, container):
     assert elbowroom.spawn(box.command("sh", "-c", '"$@"; exit $?', "sh", *source)).wait().returncode == 128 + 7
     run = elbowroom.spawn(box.command(*RUN, "--", *source)).wait()
     assert run.returncode == 0 and LIFTED in run.stderr and "--shm-size" in run.stderr, run
+
+
+def test_memory_is_moved_under_dockers_defaults(elbowroom, container, mounts):
+    source = PRELUDE + "start = filled(8 * MIB); await_move(start + 4 * MIB)\n"
+    source += "assert call(libc.syscall, MADVISE, start, 8 * MIB, 4) == 0 and holds(start, 8 * MIB, 0)"
+    volume = mounts.ext4("100m")
+    volume.chmod(0o777)
+    moving = [*FORCED, "run", "--overflow", "/volume", "--", *python(source)]
+    run = elbowroom.spawn(container().command(*moving, user=NOBODY_KNOWN, volume=volume)).wait()
+    assert run.returncode == 0 and "go to disk" in run.stderr, run
 
 
 def test_the_layer_spills_to_a_volume(elbowroom, container, mounts):

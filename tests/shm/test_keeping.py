@@ -282,8 +282,9 @@ def test_safetensors(elbowroom, mounts, overflow):
 
     shm = mounts.shm("1m")
     save = """
-        import numpy, safetensors.numpy
+        import numpy, safetensors.numpy, time
         for step in (-2, -1, 1):
+            time.sleep(0.5)  # its rename bypasses libc, and a link that is replaced unseen keeps its data
             safetensors.numpy.save_file({"w": numpy.arange(1 << 19) * step}, "/dev/shm/m.safetensors")
     """
     assert elbowroom("run", "--", *python(save)).returncode == 0

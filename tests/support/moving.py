@@ -12,6 +12,7 @@ FORCED = [sys.executable, Path(__file__).with_name("forced_moves.py")]
 PRELUDE = """
 import ctypes, mmap, os, sys, time
 MIB = 1 << 20
+MADVISE, MREMAP = (28, 25) if os.uname().machine == "x86_64" else (233, 216)
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = libc.mremap.restype = libc.syscall.restype = ctypes.c_long
 def call(function, *arguments):

@@ -259,6 +259,7 @@ class Supervisor:
             {"k": "exit", "code": end.code, "signal": name, "duration_s": age_s, "signals": self.signals},
             essential=True,
         )
+        run.mounts.await_late_calls(JOURNAL)
         if end.failed:
             from elbowroom.diagnosis.own_end import explain_own_end
 

@@ -63,3 +63,9 @@ class Mounts:
             runner.latest = errand
             runner.errands.put(errand)
         return errand.result(0 if is_stuck else _PATIENCE_S)
+
+    def await_late_calls(self, point: str) -> None:
+        """Gives a mount that was slow one more chance, since the calls that wait for it would end with the process."""
+        runner = self._runners.get(point)
+        if runner and runner.latest:
+            runner.latest.done.wait(_PATIENCE_S)
