@@ -47,6 +47,8 @@ class Outputs:
 
     def _has_stored_output(self, hold: HeldCall) -> bool:
         output_bytes = self._held_output_bytes(hold)
+        if output_bytes and self._is_result(hold.path):
+            return True
         for file in self._run.files.written_since(self._run.started, self._mount):
             if file.path == hold.path or not file.size or file.path in self._incidental_paths:
                 continue
