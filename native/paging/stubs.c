@@ -17,9 +17,10 @@ _Static_assert(offsetof(struct port, is_busy) == 16 && sizeof(struct call) == 64
 
 #ifdef __x86_64__
 #define FRAME_BYTES 256
-/* rbx: the frame. rax: the function. After its call, a frame has the top of a free stack, and 16 words to pop: the
- * mask, ten registers, and what iretq takes. They go to that stack first, since a signal may come once the mask is
- * back. */
+/* rbx: the frame. rax: the function. After its call, a frame has the top of a free stack; then the mask, ten registers
+ * and a place just below the thread's red zone; then the flags and the address that go to that place. All of it is
+ * copied first, since a signal may come once the mask is back. iretq would be shorter, but QEMU's emulation faults on
+ * it. */
 __asm__(".text\n"
         "elbowroom_detour:\n"
         "    cld\n"
@@ -47,7 +48,10 @@ __asm__(".text\n"
         "    cmpq $0, port+16(%rip)\n"
         "    jne elbowroom_park\n"
         "    mov 64(%rbx), %rsp\n"
-        "    mov $16, %ecx\n"
+        "    mov 160(%rbx), %rax\n"
+        "    pushq 168(%rbx); popq (%rax)\n"
+        "    pushq 176(%rbx); popq 8(%rax)\n"
+        "    mov $12, %ecx\n"
         "1:  pushq 64(%rbx,%rcx,8)\n"
         "    loop 1b\n"
         "    mov $14, %eax\n" /* rt_sigprocmask(SIG_SETMASK, ...) */
@@ -58,7 +62,9 @@ __asm__(".text\n"
         "    syscall\n"
         "    pop %rax\n"
         "    pop %rax; pop %rdi; pop %rsi; pop %rdx; pop %r10; pop %r8; pop %r9; pop %rcx; pop %r11; pop %rbx\n"
-        "    iretq\n"
+        "    pop %rsp\n"
+        "    popfq\n"
+        "    ret $128\n"
         "elbowroom_stubs_end:\n");
 #else
 #define FRAME_BYTES 4096

@@ -48,7 +48,7 @@ class Registers(ABC):
     SIGN: int  # the register that carries FINISHING; see native/paging/redo.c
     FRAME: int  # the one in which a stub has its frame
     FRAME_BYTES: int
-    RED_ZONE_BYTES = 128
+    SPARED_BYTES = 144  # below the stack pointer: the red zone, and two words for the stub
     CLOSE: int  # that system call's number
 
     call: Call | None
@@ -109,7 +109,7 @@ class _X86(Registers):
     COUNT, PC, SP, SIGN, FRAME, FRAME_BYTES = 27, 16, 19, 3, 5, 256
     CLOSE = 3
     _RBX, _R11, _R10, _R9, _R8, _RAX, _RCX, _RDX, _RSI, _RDI, _NUMBER = range(5, 16)
-    _CS, _FLAGS, _SS, _FS_BASE = 17, 18, 20, 21
+    _FLAGS, _FS_BASE = 18, 21
     # The kernel's own errors, by which it knows to restart a call on its way out of the stop.
     _UNLESS_HANDLED, _BY_RESTART_SYSCALL, _RESTARTS = -514, -516, (-512, -513, -514, -516)
     _RESTART_SYSCALL = 219
@@ -139,10 +139,8 @@ class _X86(Registers):
             pc -= 2
             rax = self._RESTART_SYSCALL if call.result == self._BY_RESTART_SYSCALL else call.number
         popped = (self._RDI, self._RSI, self._RDX, self._R10, self._R8, self._R9, self._RCX, self._R11, self._RBX)
-        for_iretq = [pc, words[self._CS], words[self._FLAGS], self.sp, words[self._SS]]
-        return _pack(
-            [call.number, *call.arguments, rax, free_stack, mask, rax, *(words[at] for at in popped), *for_iretq]
-        )
+        last = [self.sp - self.SPARED_BYTES, words[self._FLAGS], pc]
+        return _pack([call.number, *call.arguments, rax, free_stack, mask, rax, *(words[at] for at in popped), *last])
 
     def jump(self, pc: int, sp: int, frame: int, function: int) -> None:
         words = self.words.copy()

@@ -126,7 +126,7 @@ class Thread:
         registers = self.registers
         self._leave_rseq_section(memory)
         self._mask = self._read_mask()
-        free_stack = registers.sp - registers.RED_ZONE_BYTES
+        free_stack = registers.sp - registers.SPARED_BYTES
         frame, address = registers.frame(self._mask, free_stack), port.frames + slot * registers.FRAME_BYTES
         if len(frame) > registers.FRAME_BYTES:
             raise OSError(errno.ENOBUFS, "its vector registers are too large")
@@ -202,7 +202,7 @@ class Thread:
         if not any(0 <= top - registers.sp < _DEEPEST_STACK_BYTES for top in tops):
             return False
         mask = self._read_mask()
-        address = (registers.sp - registers.RED_ZONE_BYTES - len(registers.frame(mask, 0))) // 16 * 16
+        address = (registers.sp - registers.SPARED_BYTES - len(registers.frame(mask, 0))) // 16 * 16
         memory.write(address, registers.frame(mask, address))
         self.is_at_stub = True
         registers.jump(port.detour, address, address, function)
