@@ -88,8 +88,7 @@ class Moves:
             ledger.longest_stop_ms = max(ledger.longest_stop_ms, stopped_ms)
 
     def _set_next_line(self, gauge: Gauge, before_bytes: int) -> None:
-        """A job that is still near the line gets half of what was freed, or else half of its room, before the next
-        stop."""
+        """A job that is still near the line may use half of what was freed, or else half of its room."""
         used_bytes = self.brake.read(gauge)
         gauge.highest_bytes = gauge.pace_bytes = 0
         freed_bytes = before_bytes - used_bytes
@@ -167,7 +166,7 @@ class _Move:
         try:
             self._move_until(deque(groups), start_bytes - int(_STEP_SHARE * gauge.limit_bytes), in_use)
         except DiskIsFull:
-            moves.ledger.refusals += 1
+            moves.ledger.refusals += is_in_danger
             with contextlib.suppress(DiskIsFull):
                 while self._transfer.finish_oldest():
                     pass
@@ -236,7 +235,7 @@ class _Move:
 
     def _movable(self, group: list[Window], room_bytes: int) -> list[Window]:
         for window in group:
-            if window in self._unprobed.get(window.process, ()):
+            while window in self._unprobed.get(window.process, ()):
                 self._probe(window.process, room_bytes)
         return [window for window in group if window not in self._pinned and self._agent_of(window.process)]
 
