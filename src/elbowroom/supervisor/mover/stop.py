@@ -115,7 +115,8 @@ class Stop:
         for process in self.processes.values():
             for tid in _remapping(process):
                 thread = self._threads.get(tid)
-                if thread and thread.is_stopped:
+                is_own = os.path.exists(f"/proc/{process.pid}/task/{tid}")  # a raw fork inherits its parent's entries
+                if thread and thread.is_stopped and is_own:
                     with contextlib.suppress(OSError):
                         thread.run_while(partial(_is_remapping, process, tid), deadline)
         self._await_threads(min(deadline, time.monotonic() + 0.05))

@@ -78,7 +78,7 @@ class Thread:
         self._blocked_in = b""
         with contextlib.suppress(ProcessLookupError):
             libc.ptrace(_INTERRUPT, self.tid)
-            libc.ptrace(_CONTINUE, self.tid, 0, status)
+            libc.ptrace(_CONTINUE, self.tid, 0, _signal_in(status))
         return False
 
     def _mend_call(self) -> None:
