@@ -74,6 +74,12 @@ def saved(layout, numbers, folder="/out"):
     ]
 
 
+@pytest.mark.parametrize(("name", "is_certain"), [("checkpoint-{n}/model.pkl", True), ("model_{n}.pt", False)])
+def test_even_strides_need_no_weights_only_if_the_name_says_checkpoint(name, is_certain):
+    (series,) = recognise(saved([name], range(100, 500, 100)))
+    assert series.is_certain == is_certain
+
+
 def certain(files):
     """Those that are, or will be if their weights agree."""
     return [each for each in recognise(files) if (each.is_certain or each.needs_weights) and len(each.members) > 1]

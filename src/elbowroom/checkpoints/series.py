@@ -13,7 +13,14 @@ from elbowroom.checkpoints.globs import Globs
 from elbowroom.checkpoints.layouts import NUMBERED_PIECES, layout_of, matches
 from elbowroom.checkpoints.model import Checkpoint, SeenFile, Series
 from elbowroom.checkpoints.names import Name, may_hold_state, read_name, split_suffix
-from elbowroom.checkpoints.signs import SHORTEST_STRIDE, are_checkpoints, count_time, has_layout, may_be_successive
+from elbowroom.checkpoints.signs import (
+    SHORTEST_STRIDE,
+    are_checkpoints,
+    are_named_by_step,
+    count_time,
+    has_layout,
+    may_be_successive,
+)
 from elbowroom.checkpoints.wholeness import Draft, judge
 
 _NOT_THE_JOBS = frozenset({".cache", "site-packages", "dist-packages", "__pycache__", ".git"})
@@ -60,7 +67,7 @@ def recognise(
             members = _members(ordered, settled_before)
             name = ordered[0].roots[members[0].path]
             are_saves = _look_like_saves(parent, ordered, homes)
-            is_certain = are_saves and count_time(ordered)
+            is_certain = are_saves and (count_time(ordered) or are_named_by_step(ordered))
             pattern, needs_weights = parent + os.sep + name.pattern, are_saves and not is_certain
             found.append(Series(pattern, members, is_certain, bool(name.metrics), needs_weights=needs_weights))
     return sorted(found, key=lambda series: series.pattern)

@@ -51,6 +51,13 @@ def count_time(drafts: list[Draft]) -> bool:
     return drafts[0].is_folder and is_frameworks_name and any(map(has_layout, drafts))
 
 
+def are_named_by_step(drafts: list[Draft]) -> bool:
+    """`checkpoint-500`, `checkpoint-1000`. Where the files record counters, it is those that have to agree."""
+    has_counters = any(file.contents.counters for draft in drafts for file in draft.files)
+    says_checkpoint = all(name.words & words.CHECKPOINT for name in _names(drafts))
+    return says_checkpoint and not has_counters and _advance_evenly(drafts)
+
+
 def are_checkpoints(folder: str, drafts: list[Draft], homes: Collection[str]) -> bool:
     """`homes` are folders whose names say nothing of what is in them: where the job runs, and mount points."""
     names = _names(drafts)
