@@ -22,13 +22,13 @@ static int64_t to_ns(int64_t seconds, int64_t nanoseconds)
     return (int64_t)((uint64_t)seconds * 1000000000U + (uint64_t)nanoseconds);
 }
 
-static bool facts_without_statx(int folder, const char *path, int flags, struct facts *facts)
+static bool stat_without_statx(int folder, const char *path, int flags, struct file_stat *file_stat)
 {
     struct stat status;
     if (syscall(SYS_newfstatat, folder, path, &status, flags & (AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW)) != 0) {
         return false;
     }
-    *facts = (struct facts){
+    *file_stat = (struct file_stat){
         .device = status.st_dev,
         .inode = status.st_ino,
         .size = status.st_size,
@@ -41,14 +41,14 @@ static bool facts_without_statx(int folder, const char *path, int flags, struct 
     return true;
 }
 
-static bool facts_at(int folder, const char *path, int flags, struct facts *facts)
+static bool stat_at(int folder, const char *path, int flags, struct file_stat *file_stat)
 {
     struct kernel_statx status;
     if (syscall(SYS_statx, folder, path, flags, STATX_WANTED, &status) != 0) {
         /* Older Docker answers EPERM for calls that it does not know. */
-        return (errno == ENOSYS || errno == EPERM) && facts_without_statx(folder, path, flags, facts);
+        return (errno == ENOSYS || errno == EPERM) && stat_without_statx(folder, path, flags, file_stat);
     }
-    *facts = (struct facts){
+    *file_stat = (struct file_stat){
         .device = makedev(status.dev_major, status.dev_minor),
         .inode = status.inode,
         .size = (int64_t)status.size,
@@ -62,22 +62,22 @@ static bool facts_at(int folder, const char *path, int flags, struct facts *fact
     return true;
 }
 
-bool facts_of_fd(int fd, struct facts *facts)
+bool stat_of_fd(int fd, struct file_stat *file_stat)
 {
-    return fd >= 0 && facts_at(fd, "", AT_EMPTY_PATH | STATX_USE_CACHE, facts);
+    return fd >= 0 && stat_at(fd, "", AT_EMPTY_PATH | STATX_USE_CACHE, file_stat);
 }
 
-bool fresh_facts_of_fd(int fd, struct facts *facts)
+bool fresh_stat_of_fd(int fd, struct file_stat *file_stat)
 {
-    return fd >= 0 && facts_at(fd, "", AT_EMPTY_PATH | STATX_ASK_SERVER, facts);
+    return fd >= 0 && stat_at(fd, "", AT_EMPTY_PATH | STATX_ASK_SERVER, file_stat);
 }
 
-bool facts_of_name(int folder, const char *path, struct facts *facts)
+bool stat_of_name(int folder, const char *path, struct file_stat *file_stat)
 {
-    return facts_at(folder, path, AT_SYMLINK_NOFOLLOW | STATX_USE_CACHE, facts);
+    return stat_at(folder, path, AT_SYMLINK_NOFOLLOW | STATX_USE_CACHE, file_stat);
 }
 
-bool is_same_file(const struct facts *one, const struct facts *other)
+bool is_same_file(const struct file_stat *one, const struct file_stat *other)
 {
     return one->device == other->device && one->inode == other->inode;
 }

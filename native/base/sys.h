@@ -58,7 +58,7 @@ struct kernel_statx {
     uint64_t spare[14];
 };
 
-struct facts {
+struct file_stat {
     uint64_t device;
     uint64_t inode;
     int64_t size;
@@ -71,10 +71,10 @@ struct facts {
 };
 
 /* These two use what the kernel has cached: a plain stat on NFS writes the file's dirty pages out first. */
-bool facts_of_fd(int fd, struct facts *facts);
-bool facts_of_name(int folder, const char *path, struct facts *facts); /* does not follow a last symlink */
-bool fresh_facts_of_fd(int fd, struct facts *facts);
-bool is_same_file(const struct facts *one, const struct facts *other);
+bool stat_of_fd(int fd, struct file_stat *file_stat);
+bool stat_of_name(int folder, const char *path, struct file_stat *file_stat); /* does not follow a last symlink */
+bool fresh_stat_of_fd(int fd, struct file_stat *file_stat);
+bool is_same_file(const struct file_stat *one, const struct file_stat *other);
 
 /* A call given a bad pointer must fail with EFAULT, not crash in a hook. So a hook reads what an argument points to
  * only after the kernel has, or after asking this. Keeps errno. */

@@ -60,30 +60,30 @@ enum file_kind kind_of_filesystem(int fd, uint64_t device)
     return KIND_NETWORK;
 }
 
-enum file_kind look_up_kind(int fd, struct facts *facts)
+enum file_kind look_up_kind(int fd, struct file_stat *file_stat)
 {
-    if (!facts_of_fd(fd, facts)) {
+    if (!stat_of_fd(fd, file_stat)) {
         return KIND_OTHER;
     }
     enum file_kind kind = KIND_OTHER;
-    if (S_ISREG(facts->mode)) {
-        uint64_t *slot = &device_kinds[facts->device % KNOWN_DEVICES];
+    if (S_ISREG(file_stat->mode)) {
+        uint64_t *slot = &device_kinds[file_stat->device % KNOWN_DEVICES];
         uint64_t known = LOAD(*slot);
-        kind = known && known >> 8 == facts->device ? (enum file_kind)(known & 0xff)
-                                                    : kind_of_filesystem(fd, facts->device);
-        STORE(*slot, facts->device << 8 | kind);
+        kind = known && known >> 8 == file_stat->device ? (enum file_kind)(known & 0xff)
+                                                        : kind_of_filesystem(fd, file_stat->device);
+        STORE(*slot, file_stat->device << 8 | kind);
     }
-    if ((kind == KIND_OTHER || kind == KIND_LOCAL) && S_ISREG(facts->mode) && hinted_kind(fd) == KIND_LIFTED) {
+    if ((kind == KIND_OTHER || kind == KIND_LOCAL) && S_ISREG(file_stat->mode) && hinted_kind(fd) == KIND_LIFTED) {
         return KIND_LIFTED;
     }
     hint_kind(fd, kind);
     return kind;
 }
 
-enum file_kind kind_of(int fd, struct facts *facts)
+enum file_kind kind_of(int fd, struct file_stat *file_stat)
 {
     enum file_kind kind = hinted_kind(fd);
-    return kind == KIND_LOCAL || kind == KIND_OTHER ? kind : look_up_kind(fd, facts);
+    return kind == KIND_LOCAL || kind == KIND_OTHER ? kind : look_up_kind(fd, file_stat);
 }
 
 void forget_descriptors(void)

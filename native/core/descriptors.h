@@ -43,9 +43,9 @@ static inline bool is_shm_device(struct page *page, uint64_t device)
     return page && device == (uint64_t)LOAD(page->shm_device);
 }
 
-enum file_kind kind_of_filesystem(int fd, uint64_t device); /* always asks the kernel */
-enum file_kind look_up_kind(int fd, struct facts *facts);   /* also sets the hint */
-enum file_kind kind_of(int fd, struct facts *facts);        /* no facts for KIND_LOCAL and KIND_OTHER */
+enum file_kind kind_of_filesystem(int fd, uint64_t device);       /* always asks the kernel */
+enum file_kind look_up_kind(int fd, struct file_stat *file_stat); /* also sets the hint */
+enum file_kind kind_of(int fd, struct file_stat *file_stat);      /* no file_stat for KIND_LOCAL and KIND_OTHER */
 void forget_descriptors(void);
 
 #endif

@@ -65,7 +65,7 @@ static int64_t take_cells(struct page *page, enum event_kind kind, int64_t cells
     }
 }
 
-void post_event(enum event_kind kind, int flags, const struct facts *facts, const char *path, const char *other)
+void post_event(enum event_kind kind, int flags, const struct file_stat *file_stat, const char *path, const char *other)
 {
     struct page *page = guard_page();
     if (!page || sandbox.has_other_paths || is_bytecode_cache(path)) {
@@ -85,9 +85,9 @@ void post_event(enum event_kind kind, int flags, const struct facts *facts, cons
     event->path_bytes = (uint16_t)path_bytes;
     event->other_bytes = (uint16_t)other_bytes;
     event->pid = pid;
-    event->device = facts ? facts->device : 0;
-    event->inode = facts ? facts->inode : 0;
-    event->born_ns = facts ? facts->born_ns : 0;
+    event->device = file_stat ? file_stat->device : 0;
+    event->inode = file_stat ? file_stat->inode : 0;
+    event->born_ns = file_stat ? file_stat->born_ns : 0;
     memcpy(event + 1, path, path_bytes);
     memcpy((char *)(event + 1) + path_bytes, other, other_bytes);
     STORE(event->stamp, position + 1);
@@ -138,13 +138,14 @@ SLOW_PATH void report_pair(enum event_kind kind, int flags, int from_folder, con
 /* Returns whether the file has data in it. */
 static SLOW_PATH bool report_write(int fd, int open_flags, bool was_new)
 {
-    struct facts facts;
+    struct file_stat file_stat;
     PATH_BUFFER(path);
-    if (look_up_kind(fd, &facts) != KIND_OTHER && facts.links > 0 && path_of_fd(fd, path)) {
+    if (look_up_kind(fd, &file_stat) != KIND_OTHER && file_stat.links > 0 && path_of_fd(fd, path)) {
         watch_name(path);
-        int flags = facts.size > 0 ? 0 : EVENT_EMPTY | (was_new ? EVENT_NEW_NAME : 0);
-        post_event(EVENT_WRITE, flags | ((open_flags & O_ACCMODE) == O_RDWR ? EVENT_MAPPABLE : 0), &facts, path, "");
-        return facts.size > 0;
+        int flags = file_stat.size > 0 ? 0 : EVENT_EMPTY | (was_new ? EVENT_NEW_NAME : 0);
+        post_event(EVENT_WRITE, flags | ((open_flags & O_ACCMODE) == O_RDWR ? EVENT_MAPPABLE : 0), &file_stat, path,
+                   "");
+        return file_stat.size > 0;
     }
     return false;
 }
@@ -153,9 +154,9 @@ static SLOW_PATH bool report_write(int fd, int open_flags, bool was_new)
 static SLOW_PATH void report_read(int fd, int folder, const char *name)
 {
     PATH_BUFFER(path);
-    struct facts facts;
+    struct file_stat file_stat;
     report_name(EVENT_READ, 0, folder, name, "");
-    if (facts_of_name(folder, name, &facts) && S_ISLNK(facts.mode) && path_of_fd(fd, path)) {
+    if (stat_of_name(folder, name, &file_stat) && S_ISLNK(file_stat.mode) && path_of_fd(fd, path)) {
         post_event(EVENT_READ, 0, NULL, path, "");
     }
 }

@@ -10,7 +10,8 @@
 bool is_watched(const char *path);
 void watch_name(const char *path);
 
-void post_event(enum event_kind kind, int flags, const struct facts *facts, const char *path, const char *other);
+void post_event(enum event_kind kind, int flags, const struct file_stat *file_stat, const char *path,
+                const char *other);
 void report_name(enum event_kind kind, int flags, int folder, const char *name, const char *other);
 void report_pair(enum event_kind kind, int flags, int from_folder, const char *from, int to_folder, const char *to);
 

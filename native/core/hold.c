@@ -21,7 +21,7 @@
 /* Mapped for the occasion: a hold may begin on a signal stack of a few kilobytes. */
 struct conversation {
     struct request request;
-    struct facts facts;
+    struct file_stat file_stat;
     enum file_kind kind;
     int channel;
     int cancel_state;
@@ -48,20 +48,20 @@ static bool describe_name(struct conversation *talk, const struct hold *hold)
     if (parent < 0) {
         return false;
     }
-    if (facts_of_fd(parent, &talk->facts)) {
-        talk->kind = kind_of_filesystem(parent, talk->facts.device);
+    if (stat_of_fd(parent, &talk->file_stat)) {
+        talk->kind = kind_of_filesystem(parent, talk->file_stat.device);
     }
-    talk->facts = (struct facts){.device = talk->facts.device};
+    talk->file_stat = (struct file_stat){.device = talk->file_stat.device};
     sys_close(parent);
     return true;
 }
 
 static bool describe_file(struct conversation *talk, const struct hold *hold)
 {
-    if (!facts_of_fd(hold->fd, &talk->facts) || !(S_ISREG(talk->facts.mode) || S_ISDIR(talk->facts.mode))) {
+    if (!stat_of_fd(hold->fd, &talk->file_stat) || !(S_ISREG(talk->file_stat.mode) || S_ISDIR(talk->file_stat.mode))) {
         return false; /* /dev/full gives ENOSPC too */
     }
-    talk->kind = kind_of_filesystem(hold->fd, talk->facts.device);
+    talk->kind = kind_of_filesystem(hold->fd, talk->file_stat.device);
     return path_of_fd(hold->fd, talk->request.path);
 }
 
@@ -86,10 +86,10 @@ static struct conversation *describe(const struct hold *hold)
     }
     request->fd = hold->is_mapped ? -1 : hold->fd;
     request->need_bytes = hold->need_bytes;
-    request->size_bytes = talk->facts.size;
+    request->size_bytes = talk->file_stat.size;
     request->size_limit = -1;
-    request->device = talk->facts.device;
-    request->inode = talk->facts.inode;
+    request->device = talk->file_stat.device;
+    request->inode = talk->file_stat.inode;
     request->flags |= hold->is_early ? REQUEST_EARLY : 0;
     append_text(request->call, hold->call);
     talk->channel = -1;
@@ -146,13 +146,13 @@ static void hang_up(struct conversation *talk)
  * that ends inside the file cannot have met the cap, and has been handed the error of another. */
 static bool has_lost_nothing_to_cap(const struct hold *hold, struct conversation *talk)
 {
-    int64_t known_size = talk->facts.size;
+    int64_t known_size = talk->file_stat.size;
     bool appends = sys_fcntl(hold->fd, F_GETFL, 0) & O_APPEND;
     int64_t start = hold->is_write && hold->offset >= 0 ? hold->offset : lseek(hold->fd, 0, SEEK_CUR);
-    if (syscall(SYS_fdatasync, hold->fd) != 0 || !fresh_facts_of_fd(hold->fd, &talk->facts)) {
+    if (syscall(SYS_fdatasync, hold->fd) != 0 || !fresh_stat_of_fd(hold->fd, &talk->file_stat)) {
         return false;
     }
-    int64_t size = talk->facts.size;
+    int64_t size = talk->file_stat.size;
     return size >= known_size && size >= start && (!hold->is_write || appends || hold->need_bytes > size - start);
 }
 
@@ -276,8 +276,8 @@ static void take_part_in_move(const struct hold *hold, struct conversation *talk
 
 static bool has_moved(const struct hold *hold, const struct conversation *talk)
 {
-    struct facts facts;
-    return facts_of_fd(hold->fd, &facts) && !is_same_file(&facts, &talk->facts);
+    struct file_stat file_stat;
+    return stat_of_fd(hold->fd, &file_stat) && !is_same_file(&file_stat, &talk->file_stat);
 }
 
 /* Hundreds of calls that all try often would leave the remedy no core. */
@@ -361,7 +361,7 @@ static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
 static uint64_t waited_inode;
 static int64_t waited_since_ms;
 
-bool has_waited_in_vain(struct page *page, const struct facts *file)
+bool has_waited_in_vain(struct page *page, const struct file_stat *file)
 {
     return page && LOAD(waited_inode) == file->inode && file->inode && (LOAD(page->given_up) || !LOAD(page->wait_ms));
 }
@@ -385,9 +385,9 @@ static void stop_waiting(struct hold *hold, struct conversation *talk)
     bool was_brief = is_brief_wait_over(talk, now_ms());
     if (hold->is_early) {
         STORE(waited_since_ms, hold->began_ms);
-        STORE(waited_inode, talk->facts.inode);
+        STORE(waited_inode, talk->file_stat.inode);
     } else {
-        if (has_waited_in_vain(guard_page(), &talk->facts)) {
+        if (has_waited_in_vain(guard_page(), &talk->file_stat)) {
             hold->began_ms = LOAD(waited_since_ms);
         }
         talk->request.held_ms = hold->began_ms ? now_ms() - hold->began_ms : 0;

@@ -10,7 +10,7 @@
 
 struct search {
     uintptr_t address;
-    const struct facts *file;
+    const struct file_stat *file;
     struct mapping found;
     bool has_read;
 };
@@ -139,7 +139,7 @@ bool visit_mappings(uintptr_t start, uintptr_t end, void (*visit)(const struct m
     return walk.has_reached_end;
 }
 
-bool is_mapped_here(const struct facts *file)
+bool is_mapped_here(const struct file_stat *file)
 {
     struct search search = {.file = file};
     char *buffer = take_scratch(MAPS_LINE_BYTES);

@@ -13,8 +13,8 @@ struct mapping {
     int protection;
     bool is_shared;
     bool writes_to_file;
-    bool is_cut;       /* `visit_mappings` gives only a part of it */
-    struct facts file; /* only its device and inode */
+    bool is_cut;           /* `visit_mappings` gives only a part of it */
+    struct file_stat file; /* only its device and inode */
     char *path;
 };
 
@@ -30,6 +30,6 @@ bool visit_mappings(uintptr_t start, uintptr_t end, void (*visit)(const struct m
 uint64_t read_number(char **text, unsigned base);
 
 /* Also true when that cannot be found out. */
-bool is_mapped_here(const struct facts *file);
+bool is_mapped_here(const struct file_stat *file);
 
 #endif

@@ -17,10 +17,10 @@ struct directory_entry {
 
 int frozen_by;
 int switch_count;
-static struct facts frozen_file;
+static struct file_stat frozen_file;
 static bool has_forked;
 
-bool find_descriptors(const struct facts *file, struct descriptor_set *set, int patience)
+bool find_descriptors(const struct file_stat *file, struct descriptor_set *set, int most_descriptors)
 {
     set->count = 0;
     int listing = sys_open(AT_FDCWD, "/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC, 0);
@@ -33,12 +33,13 @@ bool find_descriptors(const struct facts *file, struct descriptor_set *set, int 
     while (fits && (filled = syscall(SYS_getdents64, listing, buffer, sizeof buffer)) > 0) {
         for (long at = 0; fits && at < filled;) {
             const struct directory_entry *entry = (const void *)((char *)buffer + at);
-            struct facts facts;
+            struct file_stat file_stat;
             int fd = number_in(entry->name);
-            if (facts_of_fd(fd, &facts) && is_same_file(&facts, file) && (fits = set->count < MOST_DESCRIPTORS)) {
+            if (stat_of_fd(fd, &file_stat) && is_same_file(&file_stat, file) &&
+                (fits = set->count < MOST_DESCRIPTORS)) {
                 set->fds[set->count++] = fd;
             }
-            fits = fits && --patience > 0;
+            fits = fits && --most_descriptors > 0;
             at += entry->length;
         }
     }
@@ -165,7 +166,7 @@ bool stop_other_writers(int fd)
         return false;
     }
     STORE(has_forked, false);
-    if (!facts_of_fd(fd, &frozen_file)) {
+    if (!stat_of_fd(fd, &frozen_file)) {
         thaw();
         return false;
     }
@@ -174,10 +175,10 @@ bool stop_other_writers(int fd)
 
 void wait_while_frozen(int fd)
 {
-    struct facts facts;
+    struct file_stat file_stat;
     /* The freezing thread itself can get here, from a signal handler. Its write then spoils the move. */
-    while (is_anything_frozen() && LOAD(frozen_by) != thread_id() && facts_of_fd(fd, &facts) &&
-           is_same_file(&facts, &frozen_file)) {
+    while (is_anything_frozen() && LOAD(frozen_by) != thread_id() && stat_of_fd(fd, &file_stat) &&
+           is_same_file(&file_stat, &frozen_file)) {
         sleep_ms(2);
     }
 }
@@ -192,7 +193,7 @@ void spoil_freeze(void)
     STORE(has_forked, true);
 }
 
-static bool is_movable(const struct facts *file, struct descriptor_set *set)
+static bool is_movable(const struct file_stat *file, struct descriptor_set *set)
 {
     return file->links <= 1 && find_descriptors(file, set, INT_MAX) && can_carry_locks(set) && !is_mapped_here(file);
 }
@@ -205,7 +206,7 @@ bool freeze(int fd)
     }
     /* A write that was already under way either shows in this snapshot or gets a later time than it. */
     sleep_ms(TIMESTAMP_TICK_MS);
-    bool frozen = fresh_facts_of_fd(fd, &frozen_file) && is_movable(&frozen_file, &set);
+    bool frozen = fresh_stat_of_fd(fd, &frozen_file) && is_movable(&frozen_file, &set);
     sleep_ms(TIMESTAMP_TICK_MS);
     if (!frozen) {
         thaw();
@@ -215,8 +216,8 @@ bool freeze(int fd)
 
 static bool is_unchanged(int fd)
 {
-    struct facts now;
-    return fresh_facts_of_fd(fd, &now) && is_same_file(&now, &frozen_file) && now.size == frozen_file.size &&
+    struct file_stat now;
+    return fresh_stat_of_fd(fd, &now) && is_same_file(&now, &frozen_file) && now.size == frozen_file.size &&
            now.modified_ns == frozen_file.modified_ns && now.links == frozen_file.links && !LOAD(has_forked);
 }
 
@@ -224,22 +225,22 @@ static bool is_unchanged(int fd)
 static SLOW_PATH bool give_name_away(int fd, const char *link)
 {
     PATH_BUFFER(path);
-    struct facts named;
+    struct file_stat named;
     if (!link[0]) {
         return frozen_file.links == 0 && is_unchanged(fd);
     }
-    return path_of_fd(fd, path) && facts_of_name(AT_FDCWD, path, &named) && is_same_file(&named, &frozen_file) &&
+    return path_of_fd(fd, path) && stat_of_name(AT_FDCWD, path, &named) && is_same_file(&named, &frozen_file) &&
            is_unchanged(fd) && sys_rename(link, path);
 }
 
 SLOW_PATH bool switch_to(int fd, const char *target, const char *link)
 {
     struct descriptor_set set;
-    struct facts copy;
+    struct file_stat copy;
     if (!is_movable(&frozen_file, &set) || !open_replacements(&set, target)) {
         return false;
     }
-    bool switched = set.count > 0 && fresh_facts_of_fd(set.replacements[0], &copy) && copy.size == frozen_file.size &&
+    bool switched = set.count > 0 && fresh_stat_of_fd(set.replacements[0], &copy) && copy.size == frozen_file.size &&
                     carry_locks(&set) && give_name_away(fd, link);
     ADD(switch_count, switched);
     close_replacements(&set, switched);

@@ -12,8 +12,8 @@ struct descriptor_set {
     int replacements[MOST_DESCRIPTORS]; /* the same number for descriptors that share a position */
 };
 
-/* False when there may be more than the set holds, or when the process has more than `patience` descriptors. */
-bool find_descriptors(const struct facts *file, struct descriptor_set *set, int patience);
+/* False when there may be more than the set holds, or when the process has more than `most_descriptors` descriptors. */
+bool find_descriptors(const struct file_stat *file, struct descriptor_set *set, int most_descriptors);
 
 /* Also true when that cannot be found out. */
 bool has_locks(const struct descriptor_set *set);

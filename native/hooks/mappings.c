@@ -20,8 +20,8 @@ static bool may_need_blocks(const struct mapping *mapping)
 /* Prefers a descriptor that the job has: closing one of our own would drop the job's POSIX locks on the file. */
 static int descriptor_for(const struct mapping *mapping, bool *is_ours)
 {
-    struct facts named;
-    bool has_name = facts_of_name(AT_FDCWD, mapping->path, &named) && named.inode == mapping->file.inode;
+    struct file_stat named;
+    bool has_name = stat_of_name(AT_FDCWD, mapping->path, &named) && named.inode == mapping->file.inode;
     struct descriptor_set open;
     find_descriptors(has_name ? &named : &mapping->file, &open, INT_MAX);
     for (int i = 0; i < open.count; i++) {
@@ -74,8 +74,8 @@ static int count_repeats(uintptr_t page, bool has_waited)
 
 static bool wait_for_blocks(int fd, int64_t offset, uintptr_t page, bool is_store)
 {
-    struct facts facts;
-    if (!fresh_facts_of_fd(fd, &facts) || offset >= facts.size) {
+    struct file_stat file_stat;
+    if (!fresh_stat_of_fd(fd, &file_stat) || offset >= file_stat.size) {
         return false; /* past the end of the file: fatal, as ever */
     }
     int repeats = count_repeats(page, false);
@@ -85,7 +85,7 @@ static bool wait_for_blocks(int fd, int64_t offset, uintptr_t page, bool is_stor
     int64_t span = repeats ? LARGEST_FOLIO_BYTES : getpagesize();
     int64_t start = offset - offset % span;
     struct hold hold = HOLD_ON_FD("mapped write", fd);
-    hold.need_bytes = start + span > facts.size ? facts.size - start : span;
+    hold.need_bytes = start + span > file_stat.size ? file_stat.size - start : span;
     hold.is_mapped = true;
     hold.is_own_error = true;
     int error;

@@ -92,7 +92,7 @@ struct removal {
     int event_flags;
 };
 
-static int twin_flag(const struct facts *link)
+static int twin_flag(const struct file_stat *link)
 {
     return link->links > 1 ? EVENT_TWIN : 0;
 }
@@ -101,12 +101,12 @@ static struct removal before_rename(int folder, const char *to, unsigned rename_
 {
     wait_out_pause();
     int saved = errno;
-    struct facts facts;
+    struct file_stat file_stat;
     int flags = rename_flags & EXCHANGE_FLAG ? EVENT_EXCHANGE : 0;
     int slot = -1;
-    if (guard_page() && facts_of_name(folder, to, &facts)) {
-        flags |= S_ISLNK(facts.mode) ? twin_flag(&facts) : EVENT_OVER_NO_LINK;
-        slot = S_ISLNK(facts.mode) && !(flags & EVENT_EXCHANGE) ? lifted_slot(folder, to) : -1;
+    if (guard_page() && stat_of_name(folder, to, &file_stat)) {
+        flags |= S_ISLNK(file_stat.mode) ? twin_flag(&file_stat) : EVENT_OVER_NO_LINK;
+        slot = S_ISLNK(file_stat.mode) && !(flags & EVENT_EXCHANGE) ? lifted_slot(folder, to) : -1;
     } else if (errno == ENOENT) {
         flags |= EVENT_NEW_NAME;
     }
@@ -119,14 +119,14 @@ static int renamed(int result, struct removal replaced, int from_folder, const c
 {
     if (result == 0 && guard_page()) {
         int saved = errno;
-        struct facts facts;
+        struct file_stat file_stat;
         int flags = replaced.event_flags;
         /* It is still there if it was renamed to itself. */
         if (replaced.lifted_slot >= 0 && lifted_slot(to_folder, to) != replaced.lifted_slot) {
             release_lifted(replaced.lifted_slot);
         }
-        if (facts_of_name(to_folder, to, &facts)) {
-            flags |= (S_ISDIR(facts.mode) ? EVENT_FOLDER : 0) | (S_ISLNK(facts.mode) ? 0 : EVENT_NO_LINK);
+        if (stat_of_name(to_folder, to, &file_stat)) {
+            flags |= (S_ISDIR(file_stat.mode) ? EVENT_FOLDER : 0) | (S_ISLNK(file_stat.mode) ? 0 : EVENT_NO_LINK);
         }
         report_pair(EVENT_RENAME, flags, from_folder, from, to_folder, to);
         errno = saved;
@@ -168,14 +168,14 @@ static struct removal before_removal(int folder, const char *path)
 {
     wait_out_pause();
     int saved = errno;
-    struct facts facts;
+    struct file_stat file_stat;
     /* The kernel looks at the path first, since it may be a bad pointer. */
-    bool is_known = guard_page() && facts_of_name(folder, path, &facts);
+    bool is_known = guard_page() && stat_of_name(folder, path, &file_stat);
     errno = saved;
-    if (is_known && !S_ISLNK(facts.mode)) {
+    if (is_known && !S_ISLNK(file_stat.mode)) {
         return (struct removal){-1, EVENT_NO_LINK};
     }
-    return (struct removal){lifted_slot(folder, path), is_known ? twin_flag(&facts) : 0};
+    return (struct removal){lifted_slot(folder, path), is_known ? twin_flag(&file_stat) : 0};
 }
 
 static int removed(int result, struct removal removal, int folder, const char *path)

@@ -20,10 +20,10 @@ static bool is_large(size_t bytes)
 static size_t bytes_in_file(int fd, off_t offset, size_t bytes)
 {
     int saved = errno;
-    struct facts facts;
-    bool has_more = offset >= 0 && facts_of_fd(fd, &facts) && S_ISREG(facts.mode) && facts.size > offset;
+    struct file_stat file_stat;
+    bool has_more = offset >= 0 && stat_of_fd(fd, &file_stat) && S_ISREG(file_stat.mode) && file_stat.size > offset;
     errno = saved;
-    size_t left = has_more ? (size_t)(facts.size - offset) : 0;
+    size_t left = has_more ? (size_t)(file_stat.size - offset) : 0;
     return left < bytes ? left : bytes;
 }
 

@@ -44,19 +44,19 @@ void guard_semaphores_across_fork(void)
 /* Closes `fd`. */
 static sem_t *map_semaphore(int fd)
 {
-    struct facts facts;
-    if (!facts_of_fd(fd, &facts)) {
+    struct file_stat file_stat;
+    if (!stat_of_fd(fd, &file_stat)) {
         return SEM_FAILED;
     }
     lock_table();
     int i = 0;
-    while (i < semaphore_count && semaphores[i].inode != facts.inode) {
+    while (i < semaphore_count && semaphores[i].inode != file_stat.inode) {
         i++;
     }
     errno = EMFILE;
     if (i == semaphore_count && i < MOST_SEMAPHORES) {
         sem_t *address = mmap(NULL, sizeof(sem_t), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-        semaphores[i] = (struct lifted_semaphore){facts.inode, address, 0};
+        semaphores[i] = (struct lifted_semaphore){file_stat.inode, address, 0};
         semaphore_count += address != MAP_FAILED;
     }
     sem_t *semaphore = SEM_FAILED;
@@ -87,13 +87,13 @@ static bool unmap_semaphore(sem_t *semaphore)
 /* Reading the umask means changing it, under the feet of other threads. Let the kernel apply it. */
 static mode_t after_umask(mode_t mode)
 {
-    struct facts facts = {.mode = mode & 0700};
+    struct file_stat file_stat = {.mode = mode & 0700};
     int fd = sys_open(AT_FDCWD, SHM_FOLDER, TMPFILE_FLAGS | O_RDWR | O_CLOEXEC, mode);
     if (fd >= 0) {
-        facts_of_fd(fd, &facts);
+        stat_of_fd(fd, &file_stat);
         sys_close(fd);
     }
-    return facts.mode & 0777;
+    return file_stat.mode & 0777;
 }
 
 static SLOW_PATH sem_t *create_lifted(const char *path, mode_t mode, unsigned value)
@@ -138,11 +138,11 @@ HOOK(sem_t *, sem_open, (const char *name, int flags, ...))
     int saved = errno;
     sem_t *semaphore;
     do {
-        struct facts facts;
+        struct file_stat file_stat;
         bool is_new = flags & O_CREAT && (flags & O_EXCL || !name_exists(AT_FDCWD, path));
         RETRY_PAST_FILE_LIMIT((semaphore = REAL(sem_open)(name, flags, mode, value)) == SEM_FAILED);
-        if (semaphore != SEM_FAILED && is_new && facts_of_name(AT_FDCWD, path, &facts)) {
-            note_segment(path, &facts);
+        if (semaphore != SEM_FAILED && is_new && stat_of_name(AT_FDCWD, path, &file_stat)) {
+            note_segment(path, &file_stat);
         } else if (semaphore == SEM_FAILED && errno == ELOOP) {
             semaphore = map_semaphore(open_stand_in(path, O_RDWR | O_CLOEXEC));
         } else if (semaphore == SEM_FAILED && errno == ENOSPC) {

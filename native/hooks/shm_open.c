@@ -21,15 +21,16 @@ HOOK(int, shm_open, (const char *name, int flags, mode_t mode))
         is_new = flags & O_CREAT && (flags & O_EXCL || !name_exists(AT_FDCWD, path));
         RETRY_PAST_FILE_LIMIT((fd = REAL(shm_open)(name, flags, mode)) < 0);
     } while (fd < 0 && clear_stale_link(AT_FDCWD, path, flags));
-    struct facts facts;
-    if (facts_of_fd(fd, &facts) && facts.links == 0 && !is_new) { /* it may have been lifted while we opened it */
+    struct file_stat file_stat;
+    if (stat_of_fd(fd, &file_stat) && file_stat.links == 0 &&
+        !is_new) { /* it may have been lifted while we opened it */
         int lifted = open_stand_in(path, flags | O_CLOEXEC);
         sys_close(lifted < 0 ? -1 : fd);
         fd = lifted < 0 ? fd : lifted;
     } else if (fd < 0 && errno == ELOOP) {
         fd = open_stand_in(path, flags | O_CLOEXEC);
     } else if (fd >= 0 && is_new) {
-        note_segment(path, &facts);
+        note_segment(path, &file_stat);
     }
     if (fd >= 0) {
         hint_kind(fd, KIND_UNKNOWN);

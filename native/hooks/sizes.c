@@ -41,28 +41,28 @@ static void end_sizing(const int64_t *ticket)
 
 static int attempt_once(const struct sizing *sizing, struct hold *hold)
 {
-    struct facts facts;
+    struct file_stat file_stat;
     enum file_kind kind;
     int64_t ticket __attribute__((cleanup(end_sizing))) = NO_TICKET;
     do {
         wait_while_frozen(sizing->fd);
-        kind = acting_page() ? look_up_kind(sizing->fd, &facts) : KIND_OTHER;
+        kind = acting_page() ? look_up_kind(sizing->fd, &file_stat) : KIND_OTHER;
     } while ((kind == KIND_LOCAL || is_remote(kind)) && !begin_write(&ticket));
     off_t end;
     bool grows = !(sizing->mode & ~KEEP_SIZE) && !__builtin_add_overflow(sizing->offset, sizing->length, &end);
     hold->is_own_error = false;
     if (kind == KIND_SHM && grows) {
         bool is_valid = sizing->offset >= 0 && sizing->length > 0;
-        if (sizing->takes_blocks && is_valid && end <= facts.size && has_its_pages(sizing->fd, &facts)) {
+        if (sizing->takes_blocks && is_valid && end <= file_stat.size && has_its_pages(sizing->fd, &file_stat)) {
             return 0; /* torch asks for them too, and tmpfs would clear them all: a tenth of a loader's speed */
         }
-        prepare_segment(sizing->fd, &facts, end, sizing->takes_blocks);
+        prepare_segment(sizing->fd, &file_stat, end, sizing->takes_blocks);
     } else if (is_remote(kind)) {
-        int settled = settle_remote(sizing->fd, kind, facts.device, hold->need_bytes, hold->conversation != NULL);
+        int settled = settle_remote(sizing->fd, kind, file_stat.device, hold->need_bytes, hold->conversation != NULL);
         if (settled < 0) {
             return errno;
         }
-        hold->is_own_error = settled || facts.size == 0;
+        hold->is_own_error = settled || file_stat.size == 0;
     }
     return sizing->attempt(sizing);
 }

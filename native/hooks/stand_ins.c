@@ -39,10 +39,10 @@ static bool is_spilled_text(const char *text)
 }
 
 /* /proc/self/fd/3 reads as a stand-in does while a spilled file is open. */
-static bool is_in_proc(const struct facts *link)
+static bool is_in_proc(const struct file_stat *link)
 {
-    struct facts proc;
-    return facts_of_name(AT_FDCWD, "/proc/self", &proc) && proc.device == link->device;
+    struct file_stat proc;
+    return stat_of_name(AT_FDCWD, "/proc/self", &proc) && proc.device == link->device;
 }
 
 /* Anyone can make a link with a stand-in's text, and O_NOFOLLOW is there to keep a stranger's link from being followed.
@@ -63,11 +63,11 @@ static enum link_kind examine(int folder, const char *path, char *text, struct s
     }
     text[length] = '\0';
     bool is_spilled = is_spilled_text(text);
-    struct facts link;
+    struct file_stat link;
     if (!is_spilled && !is_lifted_text(text)) {
         return PLAIN_LINK;
     }
-    if (!facts_of_name(folder, path, &link)) {
+    if (!stat_of_name(folder, path, &link)) {
         return NO_LINK;
     }
     if (is_spilled ? is_in_proc(&link) : !is_shm_device(LOAD(attached_page), link.device)) {
@@ -77,7 +77,7 @@ static enum link_kind examine(int folder, const char *path, char *text, struct s
         file->st_nlink = link.links; /* a hard link to the file is one to its stand-in */
         return STAND_IN;
     }
-    if (!facts_of_name(folder, path, &link) || !S_ISLNK(link.mode)) { /* deleted or brought home just now */
+    if (!stat_of_name(folder, path, &link) || !S_ISLNK(link.mode)) { /* deleted or brought home just now */
         return NO_LINK;
     }
     /* With its data out of reach, or another's, it has to show as a link, which the job may then copy. */

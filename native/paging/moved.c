@@ -57,9 +57,9 @@ static long map_original(const struct mapping *piece, struct origin origin)
     if (fd < 0) {
         return -EAGAIN;
     }
-    struct facts facts;
+    struct file_stat file_stat;
     long result = -EAGAIN;
-    if (facts_of_fd(fd, &facts) && facts.inode == origin.inode) {
+    if (stat_of_fd(fd, &file_stat) && file_stat.inode == origin.inode) {
         result =
             map(piece->start, piece->end - piece->start, piece->protection, MAP_PRIVATE | MAP_FIXED, fd, piece->offset);
     }

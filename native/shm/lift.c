@@ -46,10 +46,10 @@ void forget_lifts(void)
 }
 
 /* A write that began before the freeze could land during the copy, and file times are too coarse to show it. */
-static void drain_writes(int patience_ms)
+static void drain_writes(int timeout_ms)
 {
     __atomic_store_n(&lifting_by, thread_id(), __ATOMIC_SEQ_CST);
-    int64_t deadline_ms = now_ms() + patience_ms;
+    int64_t deadline_ms = now_ms() + timeout_ms;
     while (__atomic_load_n(&writes_under_way, __ATOMIC_SEQ_CST) > 0 && now_ms() < deadline_ms) {
         sleep_ms(1);
     }
@@ -74,9 +74,9 @@ void leave_place(struct place *place, bool is_used)
 }
 
 /* A program that another thread is starting has all our descriptors, but only until its exec. */
-static bool take_lease(int fd, int patience_ms)
+static bool take_lease(int fd, int timeout_ms)
 {
-    int64_t deadline_ms = now_ms() + patience_ms;
+    int64_t deadline_ms = now_ms() + timeout_ms;
     sys_fcntl(fd, F_SETSIG, SIGURG); /* a broken lease sends SIGIO otherwise, which kills; unlocking undoes this */
     while (sys_fcntl(fd, F_SETLEASE, F_WRLCK) != 0) {
         if (errno != EAGAIN || now_ms() >= deadline_ms) {
@@ -90,7 +90,7 @@ static bool take_lease(int fd, int patience_ms)
 /* Whether nothing but `set` leads to the file: no mapping, and no descriptor here or in any other process. A write
  * lease is granted only to the one open description of a file, but it cannot tell who else shares that description. So
  * the set first gets a new one, and then any sharer of the old one stands in the lease's way. */
-static bool is_reached_only_by(struct descriptor_set *set, const struct facts *file, int patience_ms)
+static bool is_reached_only_by(struct descriptor_set *set, const struct file_stat *file, int timeout_ms)
 {
     char path[FD_PATH_BYTES];
     proc_path_of_fd(set->fds[0], path);
@@ -98,12 +98,12 @@ static bool is_reached_only_by(struct descriptor_set *set, const struct facts *f
         return false;
     }
     close_replacements(set, true);
-    bool is_granted = take_lease(set->fds[0], patience_ms);
+    bool is_granted = take_lease(set->fds[0], timeout_ms);
     bool has_no_leases = !is_granted && errno == EINVAL; /* gVisor */
     return is_granted || (has_no_leases && file->size == 0);
 }
 
-static bool copy_contents(int from, const char *backing, const struct facts *file)
+static bool copy_contents(int from, const char *backing, const struct file_stat *file)
 {
     int target = sys_open(AT_FDCWD, backing, O_WRONLY | O_CLOEXEC, 0);
     if (target < 0) {
@@ -120,11 +120,11 @@ static bool copy_contents(int from, const char *backing, const struct facts *fil
     return copied;
 }
 
-static bool replace_name(const char *path, const char *backing, const struct facts *file)
+static bool replace_name(const char *path, const char *backing, const struct file_stat *file)
 {
     const char *temporary = backing + strlen(backing) + 1; /* see struct place */
-    struct facts named;
-    if (!facts_of_name(AT_FDCWD, path, &named) || !is_same_file(&named, file) || !make_link(backing, temporary)) {
+    struct file_stat named;
+    if (!stat_of_name(AT_FDCWD, path, &named) || !is_same_file(&named, file) || !make_link(backing, temporary)) {
         return false;
     }
     bool replaced = sys_rename(temporary, path);
@@ -134,18 +134,18 @@ static bool replace_name(const char *path, const char *backing, const struct fac
     return replaced;
 }
 
-static bool move_to(int fd, const char *path, const char *backing, int patience_ms)
+static bool move_to(int fd, const char *path, const char *backing, int timeout_ms)
 {
-    struct facts file;
+    struct file_stat file;
     struct descriptor_set set;
-    if (!facts_of_fd(fd, &file)) {
+    if (!stat_of_fd(fd, &file)) {
         return false;
     }
     /* Listing descriptors takes long in a process with thousands, and a new segment rarely has more than one. */
     if (!find_descriptors(&file, &set, file.size == 0 ? QUICK_LISTING : INT_MAX)) {
         set = (struct descriptor_set){.count = 1, .fds = {fd}};
     }
-    if (set.count == 0 || !is_reached_only_by(&set, &file, patience_ms)) {
+    if (set.count == 0 || !is_reached_only_by(&set, &file, timeout_ms)) {
         return false;
     }
     int reader = -1;
@@ -158,11 +158,11 @@ static bool move_to(int fd, const char *path, const char *backing, int patience_
     bool moved = (file.allocated == 0 || reader >= 0) && copy_contents(reader, backing, &file);
     if (reader >= 0) {
         sys_close(reader);
-        moved = moved && take_lease(fd, patience_ms);
+        moved = moved && take_lease(fd, timeout_ms);
     }
     if (moved && open_replacements(&set, backing)) {
-        struct facts now;
-        moved = facts_of_fd(fd, &now) && now.size == file.size && now.modified_ns == file.modified_ns &&
+        struct file_stat now;
+        moved = stat_of_fd(fd, &now) && now.size == file.size && now.modified_ns == file.modified_ns &&
                 syscall(SYS_fchmod, set.replacements[0], file.mode & 07777) == 0 &&
                 (file.links == 0 || replace_name(path, backing, &file));
         close_replacements(&set, moved);
@@ -178,16 +178,16 @@ static bool move_to(int fd, const char *path, const char *backing, int patience_
     return moved;
 }
 
-static bool is_in_real_shm(int fd, struct facts *facts)
+static bool is_in_real_shm(int fd, struct file_stat *file_stat)
 {
     struct page *page = acting_page();
-    return page && facts_of_fd(fd, facts) && S_ISREG(facts->mode) && is_shm_device(page, facts->device);
+    return page && stat_of_fd(fd, file_stat) && S_ISREG(file_stat->mode) && is_shm_device(page, file_stat->device);
 }
 
 static SLOW_PATH bool lift(int fd, int64_t need_bytes, int flags)
 {
-    struct facts facts;
-    if (is_borrowing_memory() || !is_in_real_shm(fd, &facts) || facts.links > 1) {
+    struct file_stat file_stat;
+    if (is_borrowing_memory() || !is_in_real_shm(fd, &file_stat) || file_stat.links > 1) {
         return false;
     }
     struct place *place = take_scratch(sizeof *place);
@@ -196,24 +196,25 @@ static SLOW_PATH bool lift(int fd, int64_t need_bytes, int flags)
     }
     struct request *request = &place->request;
     place->channel = -1;
-    request->flags = flags | (is_newest_segment(&facts) ? REQUEST_SEGMENT : 0);
+    request->flags = flags | (is_newest_segment(&file_stat) ? REQUEST_SEGMENT : 0);
     request->fd = fd;
     request->need_bytes = need_bytes;
-    request->size_bytes = facts.size;
-    request->device = facts.device;
-    request->inode = facts.inode;
+    request->size_bytes = file_stat.size;
+    request->device = file_stat.device;
+    request->inode = file_stat.inode;
     int64_t deadline_ms = now_ms() + ANSWER_MS;
     bool is_stopped;
     while (!(is_stopped = stop_other_writers(fd)) && now_ms() < deadline_ms) {
         sleep_ms(1); /* another thread is moving a file, maybe this one, which must not get two places */
     }
-    bool can_ask = is_stopped && is_in_real_shm(fd, &facts) && (facts.links == 0 || path_of_fd(fd, request->path));
+    bool can_ask =
+        is_stopped && is_in_real_shm(fd, &file_stat) && (file_stat.links == 0 || path_of_fd(fd, request->path));
     const char *backing = can_ask ? ask_for_place(place) : NULL;
     bool moved = false;
     if (backing) {
-        int patience_ms = flags & REQUEST_OPTIONAL ? 0 : EXEC_MS;
-        drain_writes(patience_ms);
-        moved = move_to(fd, request->path, backing, patience_ms);
+        int timeout_ms = flags & REQUEST_OPTIONAL ? 0 : EXEC_MS;
+        drain_writes(timeout_ms);
+        moved = move_to(fd, request->path, backing, timeout_ms);
         STORE(lifting_by, 0);
     }
     if (is_stopped) {
@@ -221,22 +222,22 @@ static SLOW_PATH bool lift(int fd, int64_t need_bytes, int flags)
     }
     leave_place(place, moved);
     free_scratch(place, sizeof *place);
-    return moved || !is_in_real_shm(fd, &facts);
+    return moved || !is_in_real_shm(fd, &file_stat);
 }
 
 /* False only when they do not fit. */
-static bool take_pages(int fd, const struct facts *facts, off_t end)
+static bool take_pages(int fd, const struct file_stat *file_stat, off_t end)
 {
     begin_shm_write();
-    bool are_taken = syscall(SYS_fallocate, fd, KEEP_SIZE, facts->size, end - facts->size) == 0;
+    bool are_taken = syscall(SYS_fallocate, fd, KEEP_SIZE, file_stat->size, end - file_stat->size) == 0;
     end_shm_write();
-    STORE(last_backed_inode, are_taken && facts->size == 0 && end > SMALL_SEGMENT_BYTES ? facts->inode : 0);
+    STORE(last_backed_inode, are_taken && file_stat->size == 0 && end > SMALL_SEGMENT_BYTES ? file_stat->inode : 0);
     return are_taken || errno != ENOSPC;
 }
 
-bool has_its_pages(int fd, const struct facts *facts)
+bool has_its_pages(int fd, const struct file_stat *file_stat)
 {
-    return facts->inode == LOAD(last_backed_inode) && facts->allocated >= facts->size &&
+    return file_stat->inode == LOAD(last_backed_inode) && file_stat->allocated >= file_stat->size &&
            (sys_fcntl(fd, F_GETFL, 0) & O_ACCMODE) == O_RDWR;
 }
 
@@ -266,16 +267,17 @@ static SLOW_PATH bool is_open_mpis(int fd)
  * segment mapped by then. So this is the last moment at which it can move. If it stays, it is promised its pages. It
  * takes them now, which guards against neighbours too, only where that wastes next to no RAM: torch fills its segments
  * at once, and a /dev/shm with little room has little to give. */
-void prepare_segment(int fd, const struct facts *facts, off_t end, bool takes_blocks)
+void prepare_segment(int fd, const struct file_stat *file_stat, off_t end, bool takes_blocks)
 {
     struct page *page = acting_page();
-    int64_t growth = end - facts->allocated;
-    if (!page || growth <= 0 || (end <= facts->size && !takes_blocks)) {
+    int64_t growth = end - file_stat->allocated;
+    if (!page || growth <= 0 || (end <= file_stat->size && !takes_blocks)) {
         return;
     }
     int saved = errno;
-    int flags = (facts->size > 0 && facts->allocated > 0 ? REQUEST_UNCHECKED : 0) | (takes_blocks ? 0 : REQUEST_SPARSE);
-    bool is_tensor = is_newest_tensor(facts);
+    int flags =
+        (file_stat->size > 0 && file_stat->allocated > 0 ? REQUEST_UNCHECKED : 0) | (takes_blocks ? 0 : REQUEST_SPARSE);
+    bool is_tensor = is_newest_tensor(file_stat);
     bool should_commit = !takes_blocks && is_tensor;
     bool can_just_try = should_commit && growth <= SMALL_SEGMENT_BYTES && promised_bytes(page) == 0;
     bool fits = can_just_try;
@@ -283,7 +285,7 @@ void prepare_segment(int fd, const struct facts *facts, off_t end, bool takes_bl
         int64_t free_bytes = free_bytes_of_fd(fd);
         should_commit |= !takes_blocks && free_bytes <= LOAD(page->shm_commit_bytes) && !is_open_mpis(fd);
         bool is_promise = !takes_blocks && !should_commit;
-        fits = growth <= free_bytes && find_room(page, free_bytes, end - facts->size, is_promise) &&
+        fits = growth <= free_bytes && find_room(page, free_bytes, end - file_stat->size, is_promise) &&
                set_aside(page, free_bytes, growth);
     }
     if (!fits) {
@@ -291,9 +293,9 @@ void prepare_segment(int fd, const struct facts *facts, off_t end, bool takes_bl
         errno = saved;
         return;
     }
-    bool is_short_of_ram = is_tensor && facts->size == 0 && ADD(page->shm_budget, -growth) < 0;
+    bool is_short_of_ram = is_tensor && file_stat->size == 0 && ADD(page->shm_budget, -growth) < 0;
     bool is_on_disk = is_short_of_ram && lift(fd, growth, flags | REQUEST_OPTIONAL);
-    if (!is_on_disk && should_commit && !take_pages(fd, facts, end)) {
+    if (!is_on_disk && should_commit && !take_pages(fd, file_stat, end)) {
         lift(fd, growth, flags);
     }
     if (!can_just_try) {
@@ -303,26 +305,26 @@ void prepare_segment(int fd, const struct facts *facts, off_t end, bool takes_bl
 }
 
 /* A write would succeed, and leave a segment that was promised the room to die of a bus error. */
-static SLOW_PATH void spare_promised_room(struct page *page, int fd, const struct facts *facts, int64_t growth)
+static SLOW_PATH void spare_promised_room(struct page *page, int fd, const struct file_stat *file_stat, int64_t growth)
 {
     static uint64_t last_refused_inode;
     int saved = errno;
-    if (facts->inode != LOAD(last_refused_inode) && !find_room(page, free_bytes_of_fd(fd), growth, false) &&
+    if (file_stat->inode != LOAD(last_refused_inode) && !find_room(page, free_bytes_of_fd(fd), growth, false) &&
         !lift(fd, growth, REQUEST_UNCHECKED)) {
-        STORE(last_refused_inode, facts->inode);
+        STORE(last_refused_inode, file_stat->inode);
     }
     errno = saved;
 }
 
-static bool may_grow(struct page *page, int fd, const struct facts *facts, int64_t bytes)
+static bool may_grow(struct page *page, int fd, const struct file_stat *file_stat, int64_t bytes)
 {
     int64_t disk_bytes = free_bytes_of_fd(fd);
     bool is_in_ram = disk_bytes == INT64_MAX;
-    return is_in_ram ? facts->allocated + bytes <= LOAD(page->lift_limit_bytes)
+    return is_in_ram ? file_stat->allocated + bytes <= LOAD(page->lift_limit_bytes)
                      : disk_bytes - bytes >= LOAD(page->keep_free_bytes);
 }
 
-bool prepare_shm_write(int fd, enum file_kind kind, const struct facts *facts, off_t offset, size_t bytes)
+bool prepare_shm_write(int fd, enum file_kind kind, const struct file_stat *file_stat, off_t offset, size_t bytes)
 {
     struct page *page = acting_page();
     off_t end;
@@ -330,12 +332,12 @@ bool prepare_shm_write(int fd, enum file_kind kind, const struct facts *facts, o
         return true;
     }
     if (kind == KIND_LIFTED) {
-        return (bytes && end <= facts->size) || may_grow(page, fd, facts, (int64_t)(bytes & INT32_MAX));
+        return (bytes && end <= file_stat->size) || may_grow(page, fd, file_stat, (int64_t)(bytes & INT32_MAX));
     }
-    if (offset > facts->size) { /* np.memmap sizes its file by writing the last byte */
-        prepare_segment(fd, facts, end, false);
-    } else if (end > facts->size && promised_bytes(page) > 0) {
-        spare_promised_room(page, fd, facts, end - facts->size);
+    if (offset > file_stat->size) { /* np.memmap sizes its file by writing the last byte */
+        prepare_segment(fd, file_stat, end, false);
+    } else if (end > file_stat->size && promised_bytes(page) > 0) {
+        spare_promised_room(page, fd, file_stat, end - file_stat->size);
     }
     return true;
 }

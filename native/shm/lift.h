@@ -8,10 +8,10 @@
 
 #include "core/descriptors.h"
 
-void prepare_segment(int fd, const struct facts *facts, off_t end, bool takes_blocks);
-bool has_its_pages(int fd, const struct facts *facts); /* all of them, from prepare_segment */
+void prepare_segment(int fd, const struct file_stat *file_stat, off_t end, bool takes_blocks);
+bool has_its_pages(int fd, const struct file_stat *file_stat); /* all of them, from prepare_segment */
 /* False when a lifted file's RAM or disk is short as well. */
-bool prepare_shm_write(int fd, enum file_kind kind, const struct facts *facts, off_t offset, size_t bytes);
+bool prepare_shm_write(int fd, enum file_kind kind, const struct file_stat *file_stat, off_t offset, size_t bytes);
 void begin_shm_write(void); /* no lift runs between these two */
 void end_shm_write(void);
 void forget_lifts(void);

@@ -57,8 +57,8 @@ static long namespace_mark(void)
 
 static bool is_from_here(int folder, const char *path)
 {
-    struct facts facts;
-    return facts_of_name(folder, path, &facts) && facts.modified_ns % 1000000000 == namespace_mark();
+    struct file_stat file_stat;
+    return stat_of_name(folder, path, &file_stat) && file_stat.modified_ns % 1000000000 == namespace_mark();
 }
 
 bool make_link(const char *backing, const char *path)
@@ -97,10 +97,10 @@ int lifted_slot(int folder, const char *path)
     }
     int saved = errno;
     char text[LINK_TEXT_BYTES];
-    struct facts link;
+    struct file_stat link;
     int slot = read_link(folder, path, text);
     bool is_ours = slot >= 0 && skip_text(text, page->link_prefix);
-    bool is_last_name = is_ours && facts_of_name(folder, path, &link) && link.links == 1;
+    bool is_last_name = is_ours && stat_of_name(folder, path, &link) && link.links == 1;
     errno = saved;
     return is_last_name ? slot : -1;
 }

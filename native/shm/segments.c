@@ -30,7 +30,7 @@ static struct segment *slot_for(struct page *page, const char *name)
     return &page->segment_slots[hash_text(name, strlen(name)) % SEGMENT_SLOTS];
 }
 
-void note_segment(const char *path, const struct facts *facts)
+void note_segment(const char *path, const struct file_stat *file_stat)
 {
     struct page *page = guard_page();
     if (!page) {
@@ -39,39 +39,39 @@ void note_segment(const char *path, const struct facts *facts)
     const char *name = path + strlen(SHM_FOLDER);
     struct segment *slot = slot_for(page, name);
     STORE(has_made_segments, true);
-    STORE(newest_segment_inode, facts->inode);
+    STORE(newest_segment_inode, file_stat->inode);
     if (!strncmp(name, TENSOR_PREFIX, strlen(TENSOR_PREFIX))) {
-        STORE(newest_tensor_inode, facts->inode);
+        STORE(newest_tensor_inode, file_stat->inode);
     }
     if (strlen(name) < sizeof slot->name && SWAP_IF(slot->pid, 0, -1)) {
-        slot->inode = facts->inode;
+        slot->inode = file_stat->inode;
         append_text(slot->name, name);
         STORE(slot->pid, outer_pid());
     } else {
         watch_name(path);
-        post_event(EVENT_SEGMENT, 0, facts, path, "");
+        post_event(EVENT_SEGMENT, 0, file_stat, path, "");
     }
 }
 
 void note_temporary(int fd, const char *path)
 {
     int saved = errno;
-    struct facts facts;
+    struct file_stat file_stat;
     if (strlen(path) == strlen(NCCL_PREFIX "XXXXXX") && !strncmp(path, NCCL_PREFIX, strlen(NCCL_PREFIX)) &&
-        facts_of_fd(fd, &facts)) {
-        note_segment(path, &facts);
+        stat_of_fd(fd, &file_stat)) {
+        note_segment(path, &file_stat);
     }
     errno = saved;
 }
 
-bool is_newest_segment(const struct facts *facts)
+bool is_newest_segment(const struct file_stat *file_stat)
 {
-    return facts->inode == LOAD(newest_segment_inode);
+    return file_stat->inode == LOAD(newest_segment_inode);
 }
 
-bool is_newest_tensor(const struct facts *facts)
+bool is_newest_tensor(const struct file_stat *file_stat)
 {
-    return facts->inode == LOAD(newest_tensor_inode);
+    return file_stat->inode == LOAD(newest_tensor_inode);
 }
 
 int unlink_segment(int (*real)(const char *), const char *prefix, const char *name)

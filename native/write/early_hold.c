@@ -32,7 +32,7 @@ static uint32_t shape_digest(char *path)
 }
 
 /* A file under a random name is known by the length that it was given beforehand. */
-static int64_t expected_bytes(struct page *page, int fd, const struct facts *file)
+static int64_t expected_bytes(struct page *page, int fd, const struct file_stat *file)
 {
     PATH_BUFFER(path);
     uint32_t digest = path_of_fd(fd, path) ? shape_digest(path) : 0;
@@ -58,7 +58,7 @@ static bool is_spared(struct page *page, uint64_t device)
 }
 
 /* What the file still needs, if that is more than is free and this call would eat into the spare room; else 0. */
-static int64_t bytes_that_cannot_fit(struct page *page, const struct transfer *transfer, struct facts *file)
+static int64_t bytes_that_cannot_fit(struct page *page, const struct transfer *transfer, struct file_stat *file)
 {
     struct statfs status;
     if (fstatfs(transfer->fd, &status) != 0 || !stores_as_given(&status) || !status.f_blocks) {
@@ -68,7 +68,7 @@ static int64_t bytes_that_cannot_fit(struct page *page, const struct transfer *t
     int64_t left = (int64_t)(geteuid() ? status.f_bavail : status.f_bfree) * status.f_bsize;
     int64_t bytes = transfer->bytes < (size_t)total ? (int64_t)transfer->bytes : total;
     int64_t spare = SPARE_BYTES < total / LARGEST_SPARE_SHARE ? SPARE_BYTES : total / LARGEST_SPARE_SHARE;
-    if (left - bytes >= spare || !facts_of_fd(transfer->fd, file) || !S_ISREG(file->mode) ||
+    if (left - bytes >= spare || !stat_of_fd(transfer->fd, file) || !S_ISREG(file->mode) ||
         !is_spared(page, file->device)) {
         return 0;
     }
@@ -89,7 +89,7 @@ void wait_if_it_cannot_fit(const struct transfer *transfer, struct hold *hold)
     int64_t unwatched =
         transfer->bytes < LOOK_EVERY_BYTES ? LOAD(unwatched_bytes) + (int64_t)transfer->bytes : INT64_MAX;
     STORE(unwatched_bytes, unwatched < LOOK_EVERY_BYTES ? unwatched : 0);
-    struct facts file;
+    struct file_stat file;
     if (unwatched < LOOK_EVERY_BYTES || kind_of(transfer->fd, &file) != KIND_LOCAL ||
         !strcmp(transfer->call, "copy_file_range")) { /* which may share blocks, and take none */
         return;

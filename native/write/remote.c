@@ -83,11 +83,11 @@ static bool cannot_flush(int error)
 /* Writers that share a descriptor share its error too, and one must not take the other's. NULL: no lock was had. */
 static int32_t *lock_file(struct page *page, int fd)
 {
-    struct facts facts;
-    if (!facts_of_fd(fd, &facts)) {
+    struct file_stat file_stat;
+    if (!stat_of_fd(fd, &file_stat)) {
         return NULL;
     }
-    int32_t *lock = &page->flush_locks[facts.inode % FLUSH_LOCKS];
+    int32_t *lock = &page->flush_locks[file_stat.inode % FLUSH_LOCKS];
     int32_t self = thread_id();
     int64_t wait_ms = LOAD(page->wait_ms);
     int64_t deadline_ms = now_ms() + (wait_ms >= 0 && wait_ms < 60000 ? wait_ms + ANSWER_MS : 60000);
@@ -170,17 +170,17 @@ static ssize_t attempt_in_place(struct transfer *part, size_t done, bool *is_own
  * another writer's bytes, and leaves the error to the job. */
 static ssize_t attempt_append(const struct transfer *part, size_t done, bool *is_own_error)
 {
-    struct facts before;
-    struct facts after;
+    struct file_stat before;
+    struct file_stat after;
     int64_t wanted = (int64_t)(part->bytes - done);
-    bool is_known = fresh_facts_of_fd(part->fd, &before);
+    bool is_known = fresh_stat_of_fd(part->fd, &before);
     ssize_t count = attempt_in_pieces(part, done);
     int write_error = count < 0 ? errno : ENOSPC;
     int error = flush_own(part->fd, is_own_error);
     if (!error && count == wanted) {
         return count;
     }
-    int64_t landed = is_known && fresh_facts_of_fd(part->fd, &after) ? after.size - before.size : -1;
+    int64_t landed = is_known && fresh_stat_of_fd(part->fd, &after) ? after.size - before.size : -1;
     if (error && landed == wanted && syscall(SYS_ftruncate, part->fd, before.size) == 0) {
         landed = 0;
     }

@@ -23,34 +23,34 @@ bool rewind_output(const struct transfer *transfer, size_t count)
 /* A write that a filling disk cuts short would have been whole on a roomy one, and not every caller checks. */
 static bool should_finish(const struct transfer *transfer, const struct hold *hold, enum file_kind tried_on)
 {
-    struct facts facts = {0};
+    struct file_stat file_stat = {0};
     struct rlimit limit;
     if (transfer->may_be_short || !acting_page()) {
         return false;
     }
-    enum file_kind kind = look_up_kind(transfer->fd, &facts);
+    enum file_kind kind = look_up_kind(transfer->fd, &file_stat);
     /* Without a flush, the short count may be all that the job ever hears of lost data. */
     if ((kind == KIND_OTHER && tried_on != KIND_SHM) || (is_remote(kind) && !hold->is_own_error)) {
         return false;
     }
     /* At `ulimit -f`, one more write would raise SIGXFSZ. */
-    return getrlimit(RLIMIT_FSIZE, &limit) != 0 || (uint64_t)facts.size < limit.rlim_cur;
+    return getrlimit(RLIMIT_FSIZE, &limit) != 0 || (uint64_t)file_stat.size < limit.rlim_cur;
 }
 
 static ssize_t attempt_once(const struct transfer *transfer, size_t done, struct hold *hold, enum file_kind *tried_on)
 {
-    struct facts facts;
+    struct file_stat file_stat;
     enum file_kind kind;
     int64_t ticket = NO_TICKET;
     do {
         wait_while_frozen(transfer->fd);
-        kind = acting_page() ? kind_of(transfer->fd, &facts) : KIND_OTHER;
+        kind = acting_page() ? kind_of(transfer->fd, &file_stat) : KIND_OTHER;
     } while ((kind == KIND_LOCAL || is_remote(kind)) && !begin_write(&ticket));
     *tried_on = kind;
     hold->is_own_error = false;
     if (kind == KIND_LOCAL || is_remote(kind)) {
         ssize_t count = kind == KIND_LOCAL ? transfer->attempt(transfer, done)
-                                           : attempt_remote(transfer, done, kind, facts.device,
+                                           : attempt_remote(transfer, done, kind, file_stat.device,
                                                             hold->conversation != NULL, &hold->is_own_error);
         end_write(ticket);
         return count;
@@ -58,7 +58,7 @@ static ssize_t attempt_once(const struct transfer *transfer, size_t done, struct
     if (kind == KIND_SHM || kind == KIND_LIFTED) {
         off_t offset = transfer->offset == AT_FILE_POSITION ? lseek(transfer->fd, 0, SEEK_CUR) : transfer->offset;
         size_t bytes = transfer->may_be_short ? 0 : transfer->bytes - done;
-        if (!prepare_shm_write(transfer->fd, kind, &facts, offset, bytes)) {
+        if (!prepare_shm_write(transfer->fd, kind, &file_stat, offset, bytes)) {
             errno = ENOSPC;
             return -1;
         }
@@ -75,19 +75,20 @@ static ssize_t attempt_once(const struct transfer *transfer, size_t done, struct
 /* Another thread may have lifted the file since this one's write failed. */
 static bool finds_room_elsewhere(int fd, int64_t need_bytes, enum file_kind tried_on)
 {
-    struct facts facts;
-    return lift_full_file(fd, need_bytes) || (tried_on == KIND_SHM && kind_of(fd, &facts) != KIND_SHM);
+    struct file_stat file_stat;
+    return lift_full_file(fd, need_bytes) || (tried_on == KIND_SHM && kind_of(fd, &file_stat) != KIND_SHM);
 }
 
-static bool is_another_disk_with_room(const char *path, const struct facts *full)
+static bool is_another_disk_with_room(const char *path, const struct file_stat *full)
 {
     int folder =
         syscall(SYS_faccessat, AT_FDCWD, path, W_OK) == 0 ? sys_open(AT_FDCWD, path, O_PATH | O_CLOEXEC, 0) : -1;
     if (folder < 0) {
         return false;
     }
-    struct facts facts;
-    bool has_room = facts_of_fd(folder, &facts) && facts.device != full->device && free_bytes_of_fd(folder) > 1 << 20;
+    struct file_stat file_stat;
+    bool has_room =
+        stat_of_fd(folder, &file_stat) && file_stat.device != full->device && free_bytes_of_fd(folder) > 1 << 20;
     sys_close(folder);
     return has_room;
 }
@@ -96,9 +97,9 @@ static bool is_another_disk_with_room(const char *path, const struct facts *full
  * working folder. It needs no hold while another of them has room. */
 static SLOW_PATH bool is_dispensable_probe(const struct transfer *transfer)
 {
-    struct facts file;
+    struct file_stat file;
     bool is_short_write = transfer->attempt == attempt_write && transfer->bytes == 4 && is_readable(transfer->data, 4);
-    if (!is_short_write || memcmp(transfer->data, "blat", 4) || !facts_of_fd(transfer->fd, &file) || file.size > 0) {
+    if (!is_short_write || memcmp(transfer->data, "blat", 4) || !stat_of_fd(transfer->fd, &file) || file.size > 0) {
         return false;
     }
     return is_another_disk_with_room("/tmp", &file) || is_another_disk_with_room("/var/tmp", &file) ||

@@ -210,7 +210,7 @@ def test_a_damaged_request_is_not_carried_out_in_part(tmp_path):
     assert mail.read_request(mail.post(tmp_path, request | {"later": 1})) == request
 
 
-def test_a_damaged_census_reads_as_no_answer(tmp_path):
+def test_a_damaged_peer_reply_reads_as_no_answer(tmp_path):
     offer = {"step": [1], "spared": "it was read back", "paths": ["/data/model.1.pt"]}
     series = {"pattern": "/data/model.*.pt", "whole": [[1], [2]], "unfinished": [[3]], "offers": [offer]}
     census = {"devices": [5], "open": ["/data/log"], "shared": ["/data/db"], "series": [series]}

@@ -107,14 +107,14 @@ def test_a_mounts_error_is_told_and_the_call_is_answered(rounds_of, worker, hold
 
 def test_the_last_task_may_take_longer_than_the_patience(worker):
     done = []
-    assert worker.stop(lambda: (time.sleep(1.2), done.append(threading.current_thread().name)), patience_s=1)
+    assert worker.stop(lambda: (time.sleep(1.2), done.append(threading.current_thread().name)), timeout_s=1)
     assert done == ["remedies"]
 
 
 def test_a_worker_that_was_given_up_on_never_runs_its_last_task(worker):
     mount_answers, ran = threading.Event(), threading.Event()
     worker.submit(mount_answers.wait)
-    assert not worker.stop(ran.set, patience_s=0.05)
+    assert not worker.stop(ran.set, timeout_s=0.05)
     mount_answers.set()
     assert not ran.wait(0.2)
 

@@ -16,7 +16,7 @@ import elbowroom.fileops
 from elbowroom.fileops import claim as claims
 from elbowroom.fileops import swap
 from elbowroom.fileops.batch import Batch
-from elbowroom.fileops.claim import Claim, InUse, claim_all
+from elbowroom.fileops.claim import FileLease, InUse, claim_all
 from elbowroom.fileops.delete import delete_tree, list_tree
 from elbowroom.fileops.restore_all import Restoration
 from elbowroom.fileops.spill_store import Store
@@ -34,7 +34,7 @@ TRACED = tuple(
 def abilities(request, monkeypatch):
     """NFS has neither. Taking them away here runs the same fallbacks on a local filesystem."""
     if request.param == "neither":
-        monkeypatch.setattr(Claim, "_lease", lambda self, may_lack_leases: False)
+        monkeypatch.setattr(FileLease, "_lease", lambda self, may_lack_leases: False)
         monkeypatch.setattr(swap.Folder, "_exchange", lambda self, one, other: False)
         monkeypatch.setattr(claims, "_FINE_CLOCK_S", 0)  # these files are dated long ago
     return request.param
@@ -195,7 +195,7 @@ def append(path):
 def meddle_at_every_line(scenes, meddle):
     for line, (path, spill_folder) in enumerate(scenes, 1):
         outcome = []
-        with contextlib.suppress(InUse, swap.Tangled, FileNotFoundError):
+        with contextlib.suppress(InUse, swap.SwapConflict, FileNotFoundError):
             interrupted(lambda: spill(path, spill_folder), line, lambda: outcome.extend(meddle(path)))  # noqa: B023
         if not outcome:
             assert line > 50
@@ -262,8 +262,8 @@ path = sys.argv[1]; {use}; print(flush=True); sys.stdin.read()
     with subprocess.Popen([sys.executable, "-c", source, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as user:
         user.stdout.readline()
         with pytest.raises(InUse):
-            Claim(str(path))
-    Claim(str(path)).close()
+            FileLease(str(path))
+    FileLease(str(path)).close()
 
 
 def test_a_file_added_at_the_last_moment_saves_its_checkpoint(scenes):

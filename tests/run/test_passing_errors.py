@@ -72,7 +72,7 @@ open(sys.argv[1], "wb", 0).write(b"x")
     source = f"""
         import sys
         from elbowroom.cli import main
-        from elbowroom.supervisor.holds.part import Holds
+        from elbowroom.supervisor.holds.holds import Holds
         assert Holds.tick
         Holds.tick = lambda *arguments: 1 / 0
         main(["run", "--wait", "1s", "--", sys.executable, "-c", {inner!r}, {str(disk / "f")!r}])

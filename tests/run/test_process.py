@@ -172,7 +172,7 @@ def test_as_first_process_of_a_container(elbowroom, mounts):
 @pytest.mark.parametrize(
     "broken",
     [
-        "supervisor.holds.part.Holds.begin",
+        "supervisor.holds.holds.Holds.begin",
         "supervisor.tracking.disks.Disks.tick",
         "supervisor.service.Supervisor.start",
         "protocol.shared_state.SharedState.__init__",

@@ -19,9 +19,9 @@ def wait_for_the_period(self):
     return wait_for_shortage(self)
 
 
-assert moves.window_bytes and moves._MOST_PATIENCE_S and moves._danger_bytes
+assert moves.window_bytes and moves._MOST_TIMEOUT_S and moves._danger_bytes
 brake.Brake.wait = wait_for_the_period
 moves.window_bytes = lambda limit_bytes: 2 << 20
-moves._MOST_PATIENCE_S = 0.4
+moves._MOST_TIMEOUT_S = 0.4
 moves._danger_bytes = lambda gauge: 0
 sys.exit(main(sys.argv[1:]))

@@ -30,9 +30,9 @@ _STANDARD_ERRORS = 4
 _FEWEST_BLOCKS = 16
 
 
-def sample_of(path: str, patience_s: float = math.inf) -> Sample:
-    """Empty if the file is too small, or was spilled to storage too slow for `patience_s`. Raises OSError."""
-    deadline = time.monotonic() + (patience_s if os.path.islink(path) else math.inf)
+def sample_of(path: str, timeout_s: float = math.inf) -> Sample:
+    """Empty if the file is too small, or was spilled to storage too slow for `timeout_s`. Raises OSError."""
+    deadline = time.monotonic() + (timeout_s if os.path.islink(path) else math.inf)
     with opened(path) as (file, size):
         spans = _spans(file, size)
         starts = [0, *accumulate(length for _, length in spans)]

@@ -12,13 +12,13 @@ from elbowroom.cli.terminal import columns, line, show
 from elbowroom.errors import UsageError
 from elbowroom.limits.nvml import Card
 from elbowroom.limits.rlimits import NAMES
-from elbowroom.limits.survey import Memory, Place, Survey, take_survey
+from elbowroom.limits.survey import MemorySurvey, Place, Survey, take_survey
 from elbowroom.limits.traps import Trap, find_traps, output_places
 from elbowroom.text import counted
 from elbowroom.units import format_size, parse_size
 
-_PATIENCE_S = 0.5
-_PATIENCE_WITH_NEED_S = 5.0  # a batch script would rather wait for a slow quota server than hear "unknown"
+_TIMEOUT_S = 0.5
+_TIMEOUT_WITH_NEED_S = 5.0  # a batch script would rather wait for a slow quota server than hear "unknown"
 _MOST_PATHS = 200  # each takes a process and a descriptor
 
 _UNKNOWN = ("unknown", "yellow")
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         os.getcwd()
     except FileNotFoundError:
         raise UsageError("the working folder has been deleted; cd to one that exists") from None
-    survey = take_survey(args.paths, _PATIENCE_S if need_bytes is None else _PATIENCE_WITH_NEED_S)
+    survey = take_survey(args.paths, _TIMEOUT_S if need_bytes is None else _TIMEOUT_WITH_NEED_S)
     traps = find_traps(survey)
     needs = [] if need_bytes is None else [_weigh(survey, place, need_bytes) for place in output_places(survey)]
     if args.json:
@@ -115,7 +115,7 @@ def _gpu_rows(cards: list[Card] | None) -> list[list[Text]]:
     return rows
 
 
-def _memory_text(memory: Memory) -> str:
+def _memory_text(memory: MemorySurvey) -> str:
     swap = memory.reading.swap_free_bytes
     source = "the whole machine's"
     if memory.kind != "host":

@@ -22,7 +22,7 @@ from elbowroom.limits.quota import QuotaUnknown, nearest_folder, read_quota
 from elbowroom.text import counted
 from elbowroom.units import format_duration, format_size, parse_duration
 
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 _MOST_SAVES = 10**9
 _LONGEST_S = 100 * 365 * 86400.0
 
@@ -138,7 +138,7 @@ def _room_now(recorded: DiskRecord, node: str | None, checkpoints: set[str], oth
 
     if node not in (None, socket.gethostname()):
         return None
-    answer: int | None = latest_answers([measure], _PATIENCE_S)[0]
+    answer: int | None = latest_answers([measure], _TIMEOUT_S)[0]
     return answer
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from elbowroom.fileops import swap
 from elbowroom.fileops.bucket import UploadCache
-from elbowroom.fileops.claim import Claim, InUse, look_for_users
+from elbowroom.fileops.claim import FileLease, InUse, look_for_users
 from elbowroom.fileops.copying import Progress, syncing_together
 from elbowroom.fileops.spill import CannotLink, Quiet, fill, give_up, make_link
 from elbowroom.fileops.spill_store import Spilled, Store
-from elbowroom.fileops.swap import NO_ROOM, Folder, Tangled
+from elbowroom.fileops.swap import NO_ROOM, Folder, SwapConflict
 
 _CHECK_S = 0.05  # whoever opens a claimed file waits for the next check
 _REST_FACTOR = 20  # a check of many claims may take only a small share of the time
@@ -22,7 +22,7 @@ _WAVE_S, _PAUSE_S = 0.1, 0.2  # then no more links are begun, so that a slow mou
 
 @dataclass(eq=False)
 class Move:
-    claim: Claim
+    claim: FileLease
     file: Spilled
     is_done: bool = False
     error: Exception | None = None  # why it was called off
@@ -37,7 +37,7 @@ class Batch:
     A file that anyone opens or changes drops out by itself. It closes the claims, which are all on one mount.
     """
 
-    def __init__(self, store: Store, claims: list[Claim]) -> None:
+    def __init__(self, store: Store, claims: list[FileLease]) -> None:
         self.store = store
         try:
             files = store.begin_all([claim.path for claim in claims])
@@ -161,7 +161,7 @@ class Batch:
         for move, folder in wave:
             try:
                 move.swapping.close()
-            except Tangled as error:
+            except SwapConflict as error:
                 self.call_off(move, error)
             except (InUse, OSError) as error:
                 self.call_off(move, _tangle_in_copy(move) or error)
@@ -176,7 +176,7 @@ class Batch:
     def _dropping_out(self, move: Move) -> Iterator[None]:
         try:
             yield
-        except (InUse, Tangled) as error:
+        except (InUse, SwapConflict) as error:
             self.call_off(move, error)
 
     def call_off(self, move: Move, error: Exception) -> None:
@@ -194,10 +194,10 @@ class Batch:
                 self.call_off(move, error)
 
 
-def _tangle_in_copy(move: Move) -> Tangled | None:
+def _tangle_in_copy(move: Move) -> SwapConflict | None:
     """In the moment before a swap was undone, someone may have reached the copy through the link."""
     file, copied = move.file, move.copied
-    with contextlib.suppress(InUse, OSError), Claim(file.target) as claim:
+    with contextlib.suppress(InUse, OSError), FileLease(file.target) as claim:
         if copied and (claim.status.st_size, claim.status.st_mtime_ns) == (copied.st_size, copied.st_mtime_ns):
             return None
-    return Tangled(f"{file.origin} was opened while it was being moved; another version of it is kept as {file.target}")
+    return SwapConflict(f"{file.origin} was opened while it was being moved; another version is kept as {file.target}")

@@ -20,7 +20,7 @@ from elbowroom.limits.procfs import all_pids, open_files
 
 NO_ANSWER = "rclone does not answer, as when its server is out of reach or its cache has no room"
 
-_POLL_S, _PATIENCE_S = 0.2, 10.0
+_POLL_S, _TIMEOUT_S = 0.2, 10.0
 _CLOCK_SLACK_S = 2.0
 _UPLOAD_START_S, _SLOWEST_BYTES_PER_S = 60.0, 500_000
 
@@ -72,7 +72,7 @@ def find_upload_cache(folder: str) -> UploadCache | None:
     A trial file tells, since rclone's options can come from many places. It is made by another process, since rclone
     keeps a writer waiting, past any signal, for as long as its cache has no room.
     """
-    (answer,) = latest_answers([partial(_answers, folder)], _PATIENCE_S)
+    (answer,) = latest_answers([partial(_answers, folder)], _TIMEOUT_S)
     if answer is None:
         raise OSError(errno.ETIMEDOUT, NO_ANSWER)
     if isinstance(answer[0], OSError):

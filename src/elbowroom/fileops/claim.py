@@ -19,7 +19,7 @@ class InUse(Exception):
     """Someone has the file open or has just changed it. It was left as it was."""
 
 
-class Claim:
+class FileLease:
     """An open file that no other process has open or mapped. Raises InUse.
 
     A write lease proves that, and makes any later opener wait until the claim is closed, so check it often. Where
@@ -88,19 +88,19 @@ class Claim:
             with contextlib.suppress(OSError):
                 os.close(fd)
 
-    def __enter__(self) -> "Claim":
+    def __enter__(self) -> "FileLease":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-def claim_all(paths: list[str], mount: Mount) -> list[Claim | None]:
+def claim_all(paths: list[str], mount: Mount) -> list[FileLease | None]:
     """None for each file that cannot be claimed."""
-    claims: list[Claim | None] = []
+    claims: list[FileLease | None] = []
     for path in paths:
         try:
-            claims.append(Claim(path, mount))
+            claims.append(FileLease(path, mount))
         except (InUse, OSError):
             claims.append(None)
     taken = list(filter(None, claims))
@@ -117,13 +117,13 @@ def claim_all(paths: list[str], mount: Mount) -> list[Claim | None]:
     return claims
 
 
-def _outwait_clock(claims: list[Claim]) -> None:
+def _outwait_clock(claims: list[FileLease]) -> None:
     """Without a lease only the timestamp tells of a write, so the next one has to get another."""
     if times_ns := [claim.status.st_mtime_ns for claim in claims if not claim.is_leased]:
         time.sleep(_FINE_CLOCK_S if all(time_ns % 10**9 for time_ns in times_ns) else _COARSE_CLOCK_S)
 
 
-def look_for_users(claims: list[Claim]) -> None:
+def look_for_users(claims: list[FileLease]) -> None:
     """One search for the users that no lease would reveal. `check` then raises for the files that have any."""
     if doubtful := [claim for claim in claims if claim.must_search]:
         try:

@@ -6,9 +6,9 @@ import stat
 import time
 from collections.abc import Callable, Sequence
 
-from elbowroom.fileops.claim import Claim, InUse
+from elbowroom.fileops.claim import FileLease, InUse
 from elbowroom.fileops.spill import Quiet
-from elbowroom.fileops.swap import GRACE_S, NO_ROOM, SPARE_PREFIX, Folder, Tangled
+from elbowroom.fileops.swap import GRACE_S, NO_ROOM, SPARE_PREFIX, Folder, SwapConflict
 
 Tree = dict[str, os.stat_result]  # by path; a folder comes before what it holds
 
@@ -46,7 +46,7 @@ def delete_tree(
     """
     with contextlib.ExitStack() as stack:
         files = [path for path, status in tree.items() if not stat.S_ISDIR(status.st_mode)]
-        claims = [stack.enter_context(Claim(os.path.realpath(path))) for path in files]
+        claims = [stack.enter_context(FileLease(os.path.realpath(path))) for path in files]
         with quiet(os.path.dirname(roots[0])), contextlib.ExitStack() as times:
             announce()
             for folder in set(map(os.path.dirname, roots)) if unnoticed else ():
@@ -94,7 +94,7 @@ def _put_back(roots: Sequence[str], hidden: Sequence[str]) -> None:
         if spare != root and os.path.lexists(spare):
             stranded.append(spare)
     if stranded:
-        raise Tangled(f"{roots[0]} changed as it was about to be deleted; it is kept as {', '.join(stranded)}")
+        raise SwapConflict(f"{roots[0]} changed as it was about to be deleted; it is kept as {', '.join(stranded)}")
 
 
 def _require_same(roots: Sequence[str], now_at: Sequence[str], expected: Tree) -> Tree:

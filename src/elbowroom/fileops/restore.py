@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from elbowroom.fileops.claim import Claim, InUse
+from elbowroom.fileops.claim import FileLease, InUse
 from elbowroom.fileops.copying import Progress, are_identical, copy_file, data_bytes, sync_folder
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, is_store, store_of
@@ -113,10 +113,10 @@ def by_inode(links: Iterable[str]) -> list[list[str]]:
 
 
 def bring_home(file: Spilled, link: str, progress: Progress, twin: str | None = None) -> None:
-    """Replaces one link by a copy of the data, or by a hard link to `twin`. Raises InUse, Tangled or OSError."""
+    """Replaces one link by a copy of the data, or by a hard link to `twin`. Raises InUse, SwapConflict or OSError."""
     home, name = os.path.split(link)
     partial = file.spare + ".part"
-    with Folder(home) as folder, Claim(os.path.realpath(file.target)) as claim:
+    with Folder(home) as folder, FileLease(os.path.realpath(file.target)) as claim:
 
         def advance(count: int) -> None:
             claim.check()
@@ -195,7 +195,7 @@ def sweep(file: Spilled) -> list[str]:
 def _is_redundant(path: str, file: Spilled, link: str) -> bool:
     if os.path.lexists(link) and os.path.samestat(os.lstat(path), os.lstat(link)):
         return True
-    Claim(path).close()  # at once, since our own open would wait for our own lease
+    FileLease(path).close()  # at once, since our own open would wait for our own lease
     return are_identical(path, file.target)
 
 
@@ -217,7 +217,7 @@ def retire(file: Spilled, *, just_restored: bool) -> bool:
         if file.carried or not (just_restored or any(_is_home(file, link) for link in file.links)):
             return False
         try:
-            Claim(os.path.realpath(file.target)).close()
+            FileLease(os.path.realpath(file.target)).close()
         except InUse:
             return False
     file.store.discard(file)

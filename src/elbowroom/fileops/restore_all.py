@@ -7,12 +7,12 @@ from functools import cache, partial
 
 from elbowroom.errors import ElbowroomError
 from elbowroom.fileops import restore
-from elbowroom.fileops.claim import Claim, InUse
+from elbowroom.fileops.claim import FileLease, InUse
 from elbowroom.fileops.copying import Progress
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, Store, store_of
 from elbowroom.fileops.spill_when_full import stone_of
-from elbowroom.fileops.swap import Folder, Tangled
+from elbowroom.fileops.swap import Folder, SwapConflict
 from elbowroom.limits.mounts import mount_of, read_mounts
 
 _MOST_LISTED = 20
@@ -137,7 +137,7 @@ class Restoration:
         for link in names:
             try:
                 restore.bring_home(file, link, progress, twin=at_home[0] if at_home else None)
-            except (InUse, Tangled, OSError) as error:
+            except (InUse, SwapConflict, OSError) as error:
                 self.problems.append(f"{link} stays spilled: {getattr(error, 'strerror', None) or error}")
             else:
                 at_home.append(link)
@@ -170,7 +170,7 @@ class Restoration:
                     raise InUse(f"nothing is left of the path to {file.origin}; is it mounted?")
                 if links := search(home).links_to(file):
                     raise InUse(f"{links[0]} leads to it")
-                Claim(os.path.realpath(file.target)).close()
+                FileLease(os.path.realpath(file.target)).close()
                 size_bytes = file.size_bytes
                 file.store.discard(file)
             except (InUse, OSError) as error:

@@ -11,7 +11,7 @@ from elbowroom.fileops.claim import InUse, users_of
 from elbowroom.fileops.copying import Progress, copy_file
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, Store
-from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX, Folder, Tangled
+from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX, Folder, SwapConflict
 
 # Given a folder, keeps the job's hands off names, and makes room for a symlink there, for the length of a `with`.
 Quiet = Callable[[str], AbstractContextManager[object]]
@@ -88,7 +88,7 @@ def _discarded_on_failure(file: Spilled) -> Iterator[Callable[[], None]]:
     try:
         yield lambda: committed.append(True)
     except Exception as error:
-        if isinstance(error, Tangled) or not committed:
+        if isinstance(error, SwapConflict) or not committed:
             give_up(file, error)
         raise
 
@@ -96,7 +96,7 @@ def _discarded_on_failure(file: Spilled) -> Iterator[Callable[[], None]]:
 def give_up(file: Spilled, error: Exception) -> None:
     """Deletes the target of a move that failed, unless it may be needed after all."""
     with contextlib.suppress(OSError):
-        if isinstance(error, Tangled):
+        if isinstance(error, SwapConflict):
             file.carried = True
             file.store.note(file)
         elif file.target in file.store.files and not file.live_links():

@@ -12,7 +12,7 @@ from elbowroom.fileops.batch import Batch
 from elbowroom.fileops.copying import Progress, sync_folder
 from elbowroom.fileops.spill import CannotLink, Quiet
 from elbowroom.fileops.spill_store import STONE_SUFFIX, Spilled
-from elbowroom.fileops.swap import SPARE_PREFIX, Folder, Tangled
+from elbowroom.fileops.swap import SPARE_PREFIX, Folder, SwapConflict
 
 _SHORT_FOLDERS = ("/var/tmp", "/tmp", "/dev/shm")  # the most lasting first, in case of a kill between the two steps
 _SHORT_LINK_BYTES = 59
@@ -28,7 +28,7 @@ def takes_short_link(path: str, quiet: Quiet) -> bool:
 
 
 def swap_when_full(batch: Batch, progress: Progress) -> None:
-    """In place of `batch.swap`; the first file makes room for the others' links. Raises as that does, or Tangled."""
+    """In place of `batch.swap`; the first file makes room for the others' links. Raises like it, or SwapConflict."""
     move = batch.pending[0]
     path = move.claim.path
     move.by_way_of = stone = _short_link_to(move.file)
@@ -43,7 +43,7 @@ def swap_when_full(batch: Batch, progress: Progress) -> None:
                 relink(path, move.file)
             except OSError as error:
                 problem = f"{path} leads to its data only through {stone} ({error.strerror})"
-                raise Tangled(f"{problem}; link it to {move.file.target}") from None
+                raise SwapConflict(f"{problem}; link it to {move.file.target}") from None
 
 
 def relink(link: str, file: Spilled) -> None:

@@ -20,7 +20,7 @@ GRACE_S = 0.005  # an open that had already looked the name up reaches the file,
 _DIGESTED_ENTRIES = 200
 
 
-class Tangled(Exception):
+class SwapConflict(Exception):
     """Another program changed the name in mid-swap, so the swap could be neither finished nor undone.
 
     Every version of the file is still there, and none may be deleted.
@@ -94,14 +94,14 @@ class Folder:
 
     def symlink(self, target: str, name: str, *, is_patient: bool = True) -> None:
         self._notice_others()
-        for patience_s in (0.02, 0.1, 0.4, 0):  # xfs and ext4 hand a freed reserve back a moment later
+        for timeout_s in (0.02, 0.1, 0.4, 0):  # xfs and ext4 hand a freed reserve back a moment later
             try:
                 os.symlink(target, name, dir_fd=self.fd)
                 return self.put_time_back()
             except OSError as error:
-                if error.errno not in NO_ROOM or not (patience_s and is_patient):
+                if error.errno not in NO_ROOM or not (timeout_s and is_patient):
                     raise
-            time.sleep(patience_s)
+            time.sleep(timeout_s)
 
     def rename(self, old: str, new: str) -> None:
         os.rename(old, new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
@@ -117,7 +117,7 @@ class Folder:
     def swap(self, name: str, spare: str, old: os.stat_result, confirm: Callable[..., None]) -> None:
         """Puts `spare` in the place of `old`, which has `name`. Afterwards `drop_old` removes what was displaced.
 
-        `confirm(renamed=...)` raises InUse if the old file is wanted after all. Whatever is raised, except Tangled,
+        `confirm(renamed=...)` raises InUse if the old file is wanted after all. After any error but SwapConflict,
         `name` is as the job left it and `spare` is gone.
         """
         with self.swapping(name, spare, old, confirm):
@@ -195,9 +195,9 @@ class Folder:
                 raise self._tangled(name, way_back) from error
             raise
 
-    def _tangled(self, name: str, spare: str) -> Tangled:
+    def _tangled(self, name: str, spare: str) -> SwapConflict:
         path = os.path.join(self.path, name)
-        return Tangled(f"{path} changed while it was being moved; another version of it is kept beside it as {spare}")
+        return SwapConflict(f"{path} changed while it was being moved; another version is kept beside it as {spare}")
 
     def _exchange(self, one: str, other: str) -> bool:
         """False where the filesystem cannot."""

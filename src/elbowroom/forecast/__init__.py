@@ -1,5 +1,5 @@
 """Pure functions from a run's records to what is coming."""
 
-from elbowroom.forecast.projection import Outlook, outlook
+from elbowroom.forecast.projection import Projection, outlook
 
-__all__ = ["Outlook", "outlook"]
+__all__ = ["Projection", "outlook"]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from elbowroom.forecast.history import History, Resource
-from elbowroom.forecast.projection import Outlook, project
+from elbowroom.forecast.projection import Projection, project
 from elbowroom.journal.records import Record
 
 _NEAR_SAVES = 20
@@ -51,7 +51,7 @@ class Alarms:
         elif record["k"] in ("resume", "failure"):
             self._held.discard(record["mount"])
 
-    def due(self, now: float) -> list[Outlook]:
+    def due(self, now: float) -> list[Projection]:
         """The outlooks to warn about; pass each one that is said to `told`."""
         if now < self.quiet_until:
             return []
@@ -62,7 +62,7 @@ class Alarms:
         near_s = _NEAR_SAVES * max(intervals) if intervals else 2 * (now - self.history.began)
         return [found for found in outlooks if self._is_news(found) and _is_alarming(found, near_s)]
 
-    def told(self, found: Outlook) -> None:
+    def told(self, found: Projection) -> None:
         main, now = found.trend.main, found.trend.now
         self._told[found.mount, found.resource] = _Told(
             free=max(0.0, found.trend.free),
@@ -72,7 +72,7 @@ class Alarms:
             last_save=(main.pattern, main.done + found.saves_left) if main and found.saves_left is not None else None,
         )
 
-    def _is_news(self, found: Outlook) -> bool:
+    def _is_news(self, found: Projection) -> bool:
         told, main = self._told.get((found.mount, found.resource)), found.trend.main
         if not told:
             return True
@@ -90,12 +90,12 @@ class Alarms:
         expected_s = told.full_at - found.trend.now
         return found.seconds_left <= min(expected_s / 2, expected_s - max(60, (told.full_at - told.at) / 4))
 
-    def _room_for_run(self, found: Outlook) -> float:
+    def _room_for_run(self, found: Projection) -> float:
         latest = self.history.mounts[found.mount].levels[found.resource].latest
         return latest.free + latest.run if latest else math.inf
 
 
-def _is_alarming(found: Outlook, near_s: float) -> bool:
+def _is_alarming(found: Projection, near_s: float) -> bool:
     main = found.trend.main
     if not found.fills:
         return False

@@ -15,7 +15,7 @@ Length = Literal["trainer", "time limit"]
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Projection:
     mount: str
     resource: Resource  # the one that runs out first
     saves_left: int | None  # None without checkpoints there, and when it does not fill
@@ -28,12 +28,12 @@ class Outlook:
     trend: MountTrend
 
 
-def outlook(journal: Journal) -> list[Outlook]:
+def outlook(journal: Journal) -> list[Projection]:
     """One for each mount that the job writes to, as of the journal's last record."""
     return project(History(journal.records))
 
 
-def project(history: History) -> list[Outlook]:
+def project(history: History) -> list[Projection]:
     outlooks = []
     for mount in history.mounts.values():
         each = [found for resource in _RESOURCES if (found := _project(history, mount, resource))]
@@ -42,7 +42,7 @@ def project(history: History) -> list[Outlook]:
     return outlooks
 
 
-def _project(history: History, mount: MountHistory, resource: Resource) -> Outlook | None:
+def _project(history: History, mount: MountHistory, resource: Resource) -> Projection | None:
     levels, now = mount.levels[resource], history.now
     trend = fit_mount(history, mount, resource, now)
     if not trend or not levels.first or not levels.latest:
@@ -63,7 +63,7 @@ def _project(history: History, mount: MountHistory, resource: Resource) -> Outlo
     used = levels.latest.run
     used_share = used / max(1, levels.first.free + levels.first.run)
     short_bytes = short if resource == "disk" else None
-    return Outlook(
+    return Projection(
         mount.point, resource, saves_left, seconds_left, short_bytes, fills, length, short, used_share, trend
     )
 

@@ -36,8 +36,8 @@ class SeriesTrend:
         """False for a series that has ended, such as an earlier fold's, and for one stray numbered file."""
         if self.interval_s is None:
             return not self.is_numbered or (self.is_certain and self.last_at > newest_save_at - _SHORTEST_TREND_S)
-        patience_s = _ENDED_AFTER_INTERVALS * self.interval_s
-        return bool(self.left) or self.last_at > max(newest_save_at - patience_s, now - patience_s - 60)
+        timeout_s = _ENDED_AFTER_INTERVALS * self.interval_s
+        return bool(self.left) or self.last_at > max(newest_save_at - timeout_s, now - timeout_s - 60)
 
     def count_by(self, time: float, now: float) -> int:
         """How many more saves will have begun by `time`."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from elbowroom.forecast.projection import Outlook
+from elbowroom.forecast.projection import Projection
 from elbowroom.text import counted
 from elbowroom.units import format_duration, format_size
 
 
-def headline(found: Outlook, *, has_quota: bool) -> str:
+def headline(found: Projection, *, has_quota: bool) -> str:
     place = f"your quota on {found.mount}" if has_quota and found.resource == "disk" else found.mount
     fills = "fills" if found.resource == "disk" else "runs out of inodes"
     when = f" in about {_roughly(found.seconds_left)}" if found.seconds_left else ""
@@ -23,7 +23,7 @@ def headline(found: Outlook, *, has_quota: bool) -> str:
     return text
 
 
-def causes(found: Outlook, short_path: Callable[[str], str]) -> str:
+def causes(found: Projection, short_path: Callable[[str], str]) -> str:
     """What is eating the room."""
     trend, main = found.trend, found.trend.main
     parts = [f"{_amount(found, max(0.0, trend.free))} free"]
@@ -40,7 +40,7 @@ def causes(found: Outlook, short_path: Callable[[str], str]) -> str:
     return "; ".join(parts)
 
 
-def _amount(found: Outlook, amount: float) -> str:
+def _amount(found: Projection, amount: float) -> str:
     return format_size(amount) if found.resource == "disk" else counted(round(amount), "inode")
 
 

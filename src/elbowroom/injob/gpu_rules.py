@@ -31,7 +31,7 @@ class Pace:
     """What the rescue costs, against the steps that needed none."""
 
     _SLOW = 2.0
-    _LEAST_PATIENCE_S = 60.0
+    _LEAST_TIMEOUT_S = 60.0
 
     def __init__(self) -> None:
         self.wait_s = None  # type: float | None  # what the user chose
@@ -66,8 +66,8 @@ class Pace:
         return (self.slowdown or 0) > self._SLOW
 
     def is_too_slow(self, age_s: float) -> bool:
-        patience_s = max(self._LEAST_PATIENCE_S, age_s / 10) if self.wait_s is None else self.wait_s
-        return self._stays_slow() and self._slow_s > patience_s
+        timeout_s = max(self._LEAST_TIMEOUT_S, age_s / 10) if self.wait_s is None else self.wait_s
+        return self._stays_slow() and self._slow_s > timeout_s
 
 
 def _median(values: "Iterable[float]") -> float:

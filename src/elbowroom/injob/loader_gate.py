@@ -179,7 +179,7 @@ class _Gate:
             is_first = not ahead
             if position != words[at.POSITION] or not is_first or not position & 1:
                 position, moved = words[at.POSITION], now
-            if is_first and now - moved > _STARVED_S and now - moved > self._patience_s(samples):
+            if is_first and now - moved > _STARVED_S and now - moved > self._timeout_s(samples):
                 break
             if not words[at.COST_BYTES]:
                 if now - began > _FIRST_BATCH_S or self._room.free_bytes() > words[at.WORKERS] * _FIRST_BATCH_BYTES:
@@ -217,7 +217,7 @@ class _Gate:
             room.claim(place, target)
         return False
 
-    def _patience_s(self, samples: int) -> float:
+    def _timeout_s(self, samples: int) -> float:
         """The trainer may only be waiting for slow storage, so a batch that would not even fit is let go late."""
         fits = self._room.free_bytes() >= self._cost(samples)
         return float(max(_STARVED_S if fits else _LONG_STARVED_S, 3e-6 * self._loader.words[at.SLOWEST_US]))

@@ -12,13 +12,13 @@ from elbowroom.checkpoints.retention import Cut
 from elbowroom.errors import ElbowroomError
 from elbowroom.fileops import restore
 from elbowroom.fileops.batch import Batch
-from elbowroom.fileops.claim import Claim, InUse
+from elbowroom.fileops.claim import FileLease, InUse
 from elbowroom.fileops.copying import Progress
 from elbowroom.fileops.delete import delete_tree, sync_file
 from elbowroom.fileops.spill import CannotLink, try_link
 from elbowroom.fileops.spill_store import Store, store_of
 from elbowroom.fileops.spill_when_full import swap_when_full
-from elbowroom.fileops.swap import Tangled
+from elbowroom.fileops.swap import SwapConflict
 from elbowroom.inventory.plan import Step
 
 _SETTLE_S = 2.0  # a save that only looks broken, because it is being written, changes within this time
@@ -44,7 +44,7 @@ class Executor:
             if error.lacks_room:
                 return "there is no room even for a symlink; free 1 MB, or delete any file"
             return f"a symlink from there to {step.spill_folder} does not work ({error})"
-        except (InUse, Tangled, ElbowroomError, OSError) as error:
+        except (InUse, SwapConflict, ElbowroomError, OSError) as error:
             return getattr(error, "strerror", None) or str(error)
         return None
 
@@ -107,7 +107,7 @@ class Executor:
             if not error.lacks_room:
                 raise
             is_full = True
-        with contextlib.closing(Batch(store, [Claim(path)])) as batch:
+        with contextlib.closing(Batch(store, [FileLease(path)])) as batch:
             batch.copy(self._progress)
             if is_full:
                 swap_when_full(batch, self._progress)

@@ -75,7 +75,7 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(text: str | bytes, kind: Literal["request", "reply"]) -> dict[str, Any]:
-    from elbowroom.journal.letters import Reply, Request  # a run that gets no mail starts without them
+    from elbowroom.journal.mail_messages import Reply, Request  # a run that gets no mail starts without them
     from elbowroom.journal.shapes import checker
 
     try:

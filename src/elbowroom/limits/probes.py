@@ -24,11 +24,11 @@ _REAPING_S = 0.05
 _unreaped: set[int] = set()  # probes that were killed; those that are stuck are tried again after each later call
 
 
-def latest_answers(probes: Sequence[Probe], patience_s: float) -> list[Any]:
+def latest_answers(probes: Sequence[Probe], timeout_s: float) -> list[Any]:
     """The last thing that each probe yielded before it ended, failed or ran out of time; None where it gave nothing."""
     if not hasattr(os, "fork"):
-        return _in_threads(probes, patience_s)
-    deadline = time.monotonic() + patience_s
+        return _in_threads(probes, timeout_s)
+    deadline = time.monotonic() + timeout_s
     received = [bytearray() for _ in probes]
     with selectors.PollSelector() as selector:
         for probe, answers in zip(probes, received, strict=True):
@@ -105,7 +105,7 @@ def _last_whole(answers: bytearray) -> Any:
     return pickle.loads(last) if last else None
 
 
-def _in_threads(probes: Sequence[Probe], patience_s: float) -> list[Any]:
+def _in_threads(probes: Sequence[Probe], timeout_s: float) -> list[Any]:
     answers: list[Any] = [None] * len(probes)
 
     def serve(index: int) -> None:
@@ -113,7 +113,7 @@ def _in_threads(probes: Sequence[Probe], patience_s: float) -> list[Any]:
             for answer in probes[index]():
                 answers[index] = answer
 
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     threads = [threading.Thread(target=serve, args=(index,), daemon=True) for index in range(len(probes))]
     for thread in threads:
         thread.start()

@@ -12,7 +12,7 @@ from elbowroom.limits.probes import latest_answers
 from elbowroom.limits.quota import QuotaUnknown, read_quota
 from elbowroom.text import is_within
 
-_PATIENCE_S = 0.5
+_TIMEOUT_S = 0.5
 _MOST_MOUNTS = 24  # each takes a process
 _PLACE_VARIABLES = ("SCRATCH", "WORK", "PROJECT", "PSCRATCH", "ARCHIVE", "STORE", "DATA")
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/boot", "/etc", "/usr", "/snap", "/var/lib", "/var/log", "/var/spool")
@@ -63,7 +63,7 @@ def suggest_spill_folder(mount_point: str, need_bytes: int, platform: str) -> tu
             below = (user, f"users/{user}", f"user/{user}", f"home/{user}", "MyDrive", "")
             choices.append([os.path.join(mount.point, name) for name in below])
     probes = [partial(_first_usable, folders, home, mounts, platform) for folders in choices[:_MOST_MOUNTS]]
-    usable = [answer for answer in latest_answers(probes, _PATIENCE_S) if answer and answer[1] > need_bytes]
+    usable = [answer for answer in latest_answers(probes, _TIMEOUT_S) if answer and answer[1] > need_bytes]
     return max(usable, key=lambda answer: answer[1] >> 24, default=None)  # between near equals, the user's own folder
 
 
@@ -80,7 +80,7 @@ def _first_usable(folders: list[str], home: Mount, mounts: list[Mount], platform
         is_writable = os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
         if is_writable and (room := room_at(folder)).total_bytes and os.stat(folder).st_dev != _device(home):
             yield folder, room.free_bytes  # the answer if the quota server is slow
-            yield folder, writable_bytes(folder, _PATIENCE_S)
+            yield folder, writable_bytes(folder, _TIMEOUT_S)
             return
 
 

@@ -49,7 +49,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemorySurvey:
     kind: str
     reading: MemoryReading
     host_bytes: int
@@ -62,7 +62,7 @@ class Memory:
 @dataclass(frozen=True)
 class Survey:
     platform: str
-    memory: Memory | None
+    memory: MemorySurvey | None
     gpus: list[Card] | None
     rlimits: dict[str, int | None]
     hard_rlimits: dict[str, int | None]
@@ -88,7 +88,7 @@ class Survey:
         return min(limits, default=None)
 
 
-def take_survey(paths: Sequence[str], patience_s: float) -> Survey:
+def take_survey(paths: Sequence[str], timeout_s: float) -> Survey:
     mounts = read_mounts()
 
     def place(role: Role, path: str, cache: Cache | None = None) -> Place:
@@ -107,9 +107,9 @@ def take_survey(paths: Sequence[str], patience_s: float) -> Survey:
         lambda: [read_cards()],
         lambda: [stale_segments(_PROCESS_SCAN_S)],
         lambda: [deleted_files(mounts, _PROCESS_SCAN_S)],
-        *(partial(_examine, each, mounts, patience_s) for each in places),
+        *(partial(_examine, each, mounts, timeout_s) for each in places),
     ]
-    gpus, stale, deleted, *answers = latest_answers(probes, patience_s)
+    gpus, stale, deleted, *answers = latest_answers(probes, timeout_s)
     places = [answer or unexamined for answer, unexamined in zip(answers, places, strict=True)]
 
     # Python passes over a TMPDIR that it cannot use, so the place that matters is then the next in line.
@@ -130,7 +130,7 @@ def take_survey(paths: Sequence[str], patience_s: float) -> Survey:
     )
 
 
-def _examine(place: Place, mounts: list[Mount], patience_s: float) -> Iterator[Place]:
+def _examine(place: Place, mounts: list[Mount], timeout_s: float) -> Iterator[Place]:
     """Yields after each step, since the next one may hang."""
     for path in _follow_links(place.path):
         place = replace(place, real_path=path, mount=mount_of(os.path.normpath(path), mounts))
@@ -146,7 +146,7 @@ def _examine(place: Place, mounts: list[Mount], patience_s: float) -> Iterator[P
         return
     yield place
     try:
-        place = replace(place, quota=read_quota(folder, place.mount, patience_s), quota_unknown=None)
+        place = replace(place, quota=read_quota(folder, place.mount, timeout_s), quota_unknown=None)
     except QuotaUnknown as error:
         place = replace(place, quota_unknown=str(error))
     yield place
@@ -176,7 +176,7 @@ def _follow_links(path: str) -> Iterator[str]:
     yield os.path.realpath(path)
 
 
-def _memory() -> Memory | None:
+def _memory() -> MemorySurvey | None:
     with contextlib.suppress(OSError, KeyError):
         source = find_memory()
         reading = source.read()
@@ -186,5 +186,5 @@ def _memory() -> Memory | None:
         overflow = find_overflow_folder(None, ()) if sys.platform == "linux" else (None, "that needs Linux")
         slurm_bytes = polled_slurm_limit(reading.limit_bytes)
         free_bytes = min(reading.headroom_bytes - reading.swap_free_bytes, slurm_bytes or sys.maxsize)
-        return Memory(source.kind, reading, host_bytes, free_bytes, *overflow, slurm_bytes)
+        return MemorySurvey(source.kind, reading, host_bytes, free_bytes, *overflow, slurm_bytes)
     return None

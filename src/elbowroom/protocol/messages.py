@@ -146,7 +146,7 @@ class OptionsReply(TypedDict):
     variables: dict[str, str | None]
 
 
-# From `elbowroom room` and the run's other supervisors. journal/letters.py checks those that come by mail.
+# From `elbowroom room` and the run's other supervisors. journal/mail_messages.py checks those that come by mail.
 
 
 class _Copied(TypedDict, total=False):
@@ -185,7 +185,7 @@ class LargestMessage(_Copied):
     type: Literal["largest"]
 
 
-class CensusMessage(_Copied):
+class PeerQueryMessage(_Copied):
     type: Literal["census"]
 
 
@@ -195,18 +195,18 @@ class Offer(TypedDict):
     paths: list[str]
 
 
-class SeriesCensus(TypedDict):
+class PeerSeries(TypedDict):
     pattern: str
     whole: list[list[int]]
     unfinished: list[list[int]]
     offers: list[Offer]
 
 
-class CensusReply(TypedDict):
+class PeerReply(TypedDict):
     devices: list[int]
     open: list[str]
     shared: list[str]
-    series: list[SeriesCensus]
+    series: list[PeerSeries]
 
 
 class Refusal(TypedDict, total=False):
@@ -215,7 +215,7 @@ class Refusal(TypedDict, total=False):
     refused: str
 
 
-RunMessage = RoomMessage | GiveUpMessage | CensusMessage | LargestMessage  # those for all the supervisors of a run
+RunMessage = RoomMessage | GiveUpMessage | PeerQueryMessage | LargestMessage  # those for all the supervisors of a run
 Message = (
     SayMessage
     | ExceptionMessage
@@ -234,4 +234,4 @@ Message = (
     | OptionsMessage
     | RunMessage
 )
-Reply = GpuJoinReply | JoinReply | LinesReply | OptionsReply | HoldsReply | CensusReply | Refusal
+Reply = GpuJoinReply | JoinReply | LinesReply | OptionsReply | HoldsReply | PeerReply | Refusal

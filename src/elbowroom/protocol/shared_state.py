@@ -165,9 +165,9 @@ class SharedState(Page):
         """Stops writes and all calls on names, while a remedy uses freed room or swaps a file. 0 ends it."""
         self.paused_until_ms = round((time.monotonic() + seconds) * 1000) if seconds else 0
 
-    def await_writes(self, patience_s: float) -> None:
+    def await_writes(self, timeout_s: float) -> None:
         """During a pause: returns once the writes that began before it have ended."""
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while (state := self.writes_under_way) & 0xFFFFFFFF:
             if time.monotonic() > deadline:  # their process was stopped or killed, and must not delay every pause
                 self.writes_under_way = (state | 0xFFFFFFFF) + 1

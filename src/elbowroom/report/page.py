@@ -11,8 +11,8 @@ from elbowroom import __version__
 from elbowroom.diagnosis.runs import explain_run
 from elbowroom.errors import MissingExtra
 from elbowroom.journal.reader import Journal
-from elbowroom.report.aftermath import aftermath
 from elbowroom.report.charts import MEMORY_PARTS, charts
+from elbowroom.report.leftovers import leftovers
 from elbowroom.report.state import Node, overview, read_nodes
 from elbowroom.report.timeline import moments
 from elbowroom.text import counted, printable, short_path
@@ -46,7 +46,7 @@ def render(run_id: str, journals: Sequence[Journal]) -> str:
         run=run,
         started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.started)),
         verdict=explain_run(list(journals), live=any(node.is_live for node in nodes)),
-        aftermath=aftermath(run_id, journals),
+        leftovers=leftovers(run_id, journals),
         sections=[_section(node) for node in nodes[:_MOST_NODES]],
         other_states=Counter(node.state for node in nodes[_MOST_NODES:]),
         plotly=get_plotlyjs(),

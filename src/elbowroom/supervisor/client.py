@@ -17,12 +17,12 @@ from elbowroom.journal.reader import read_start
 if TYPE_CHECKING:
     from elbowroom.journal.records import Start
     from elbowroom.protocol.messages import (
-        CensusMessage,
-        CensusReply,
         GiveUpMessage,
         HoldsReply,
         LargestMessage,
         LinesReply,
+        PeerQueryMessage,
+        PeerReply,
         Refusal,
         RoomMessage,
         RunMessage,
@@ -52,8 +52,8 @@ class RunClient:
 
     @overload
     def ask(
-        self, message: CensusMessage, *, waiting: Callable[[], object] = ...
-    ) -> dict[Path, CensusReply | Refusal]: ...
+        self, message: PeerQueryMessage, *, waiting: Callable[[], object] = ...
+    ) -> dict[Path, PeerReply | Refusal]: ...
 
     def ask(
         self, message: RunMessage, *, lasting: bool = False, waiting: Callable[[], object] = lambda: None

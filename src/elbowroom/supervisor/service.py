@@ -26,19 +26,19 @@ from elbowroom.supervisor.core.run import JOURNAL, Run
 from elbowroom.supervisor.core.sandboxes import Sandboxes
 from elbowroom.supervisor.core.server import Client, Server
 from elbowroom.supervisor.holds.conversations import Conversations
-from elbowroom.supervisor.holds.part import Holds
+from elbowroom.supervisor.holds.holds import Holds
 from elbowroom.supervisor.identity.run_id import identify, start_record
 from elbowroom.supervisor.options import Options
-from elbowroom.supervisor.shm.part import FileSpill, SharedMemory
+from elbowroom.supervisor.shm.shared_memory import FileSpill, SharedMemory
 from elbowroom.supervisor.tracking.disks import Disks
 
 if TYPE_CHECKING:
     from elbowroom.journal.records import Guest, LimitsRecord, StartRecord
     from elbowroom.protocol.messages import LeaveMessage, Message
-    from elbowroom.supervisor.memory.part import Memory
+    from elbowroom.supervisor.memory.monitor import MemoryMonitor
     from elbowroom.supervisor.monitors.blind_spots import UnseenPrograms
     from elbowroom.supervisor.monitors.notebooks import Notebooks
-    from elbowroom.supervisor.remedies.part import Remedies
+    from elbowroom.supervisor.remedies.remedies import Remedies
     from elbowroom.supervisor.tracking.runaway import Runaways
     from elbowroom.supervisor.tracking.saves import Saves
 
@@ -357,7 +357,7 @@ def _shm_spill(run: Run) -> FileSpill:
 
 
 def _remedies(run: Run, disks: Disks, holds: Holds, saves: Saves | None, runaways: Runaways | None) -> Remedies:
-    from elbowroom.supervisor.remedies.part import Remedies
+    from elbowroom.supervisor.remedies.remedies import Remedies
 
     return Remedies(run, disks, holds, saves, runaways)
 
@@ -370,10 +370,10 @@ def _forecasts(run: Run, disks: Disks, holds: Holds, remedies: Remedies | None) 
     return Forecasts(run, disks, holds, remedies.make_room_ahead, remedies.would_prune, remedies.would_spill)
 
 
-def _memory(run: Run, disks: Disks) -> Memory:
-    from elbowroom.supervisor.memory.part import Memory
+def _memory(run: Run, disks: Disks) -> MemoryMonitor:
+    from elbowroom.supervisor.memory.monitor import MemoryMonitor
 
-    return Memory(run, disks)
+    return MemoryMonitor(run, disks)
 
 
 def _gpus(run: Run) -> Part:
@@ -383,7 +383,7 @@ def _gpus(run: Run) -> Part:
 
 
 def _cluster(run: Run, holds: Holds) -> Part:
-    from elbowroom.supervisor.cluster.part import Cluster
+    from elbowroom.supervisor.cluster.cluster import Cluster
 
     return Cluster(run, holds)
 

@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.holds.part import Holds
+from elbowroom.supervisor.holds.holds import Holds
 from elbowroom.supervisor.options import UNATTENDED_WAIT_S, default_wait_s
 from elbowroom.units import format_duration
 

@@ -15,7 +15,7 @@ from elbowroom.supervisor.core.run import JOURNAL, Run
 
 if TYPE_CHECKING:
     from elbowroom.protocol.messages import GiveUpMessage, HoldsReply, Reply, RoomMessage, RunMessage
-    from elbowroom.supervisor.holds.part import Holds
+    from elbowroom.supervisor.holds.holds import Holds
 
 _BUSY_S, _IDLE_S, _SLOWEST_S = 0.2, 1.0, 5.0
 _LOOKS_PER_S = 500  # by all the nodes of a run together
@@ -70,9 +70,9 @@ class Mailbox:
 
     def _take(self, asked: dict[str, RunMessage | None]) -> None:
         self._followed_until = time.monotonic() + _FOLLOWED_S
-        if censuses := [name for name, message in asked.items() if message and message["type"] == "census"]:
+        if queries := [name for name, message in asked.items() if message and message["type"] == "census"]:
             self._state_of_files = self._deliver({"type": "census"})
-            self._refusals |= dict.fromkeys(censuses)
+            self._refusals |= dict.fromkeys(queries)
         for name, message in asked.items():
             # A supervisor that starts later takes on what the run was allowed, but gives up no wait of its own.
             if message and message["type"] == "give_up" and not self._is_first_look:
@@ -81,7 +81,7 @@ class Mailbox:
                 threading.Thread(target=self._try_folders, args=(name, message), name="mail", daemon=True).start()
             elif message and message["type"] == "largest":
                 self._largest_files, self._refusals[name] = self._deliver(message), None
-            elif name not in censuses:
+            elif name not in queries:
                 self._refusals[name] = self._ask_holds({"type": "room"}).get("refused")
 
     def _try_folders(self, name: str, message: RoomMessage) -> None:

@@ -23,9 +23,9 @@ class Errand(Generic[T]):
             self._error = error
         self.done.set()
 
-    def result(self, patience_s: float) -> T:
+    def result(self, timeout_s: float) -> T:
         """What the function returned or raised. Raises TimeoutError while it has done neither."""
-        if not self.done.wait(patience_s):
+        if not self.done.wait(timeout_s):
             raise TimeoutError(errno.ETIMEDOUT, "it does not answer")
         if self._error:
             raise self._error

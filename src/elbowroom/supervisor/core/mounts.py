@@ -11,7 +11,7 @@ from elbowroom.supervisor.core.errand import Errand
 
 T = TypeVar("T")
 
-_PATIENCE_S = 2.0
+_TIMEOUT_S = 2.0
 
 
 class _Runner:
@@ -62,10 +62,10 @@ class Mounts:
         if may_be_late or not is_stuck:
             runner.latest = errand
             runner.errands.put(errand)
-        return errand.result(0 if is_stuck else _PATIENCE_S)
+        return errand.result(0 if is_stuck else _TIMEOUT_S)
 
     def await_late_calls(self, point: str) -> None:
         """Gives a mount that was slow one more chance, since the calls that wait for it would end with the process."""
         runner = self._runners.get(point)
         if runner and runner.latest:
-            runner.latest.done.wait(_PATIENCE_S)
+            runner.latest.done.wait(_TIMEOUT_S)

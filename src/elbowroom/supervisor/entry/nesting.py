@@ -18,7 +18,7 @@ from elbowroom.supervisor.options import Options
 if TYPE_CHECKING:
     from elbowroom.protocol.messages import OptionsReply
 
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 _REMEDIES = ("spill", "thin", "keep", "on_full")  # leave to move or delete files, which this command line does not show
 
 
@@ -27,7 +27,7 @@ def inherit(options: Options, given_flags: Collection[str]) -> tuple[Options, st
     if not channel.is_guarded():
         return options, None
     outer_run = f"the outer run {os.environ.get('ELBOWROOM_RUN', '')}".strip()
-    outer = cast("OptionsReply | None", channel.ask({"type": "options"}, _PATIENCE_S))
+    outer = cast("OptionsReply | None", channel.ask({"type": "options"}, _TIMEOUT_S))
     if not outer or "options" not in outer:
         return options, f"{outer_run} does not answer from here, so its flags do not apply to this run"
     inherited = {}

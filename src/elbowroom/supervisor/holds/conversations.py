@@ -5,7 +5,7 @@ from elbowroom.protocol.requests import Request, RequestType
 from elbowroom.supervisor.core.held_call import HeldCall
 from elbowroom.supervisor.core.loop import Loop
 from elbowroom.supervisor.core.server import Client
-from elbowroom.supervisor.holds.part import Holds
+from elbowroom.supervisor.holds.holds import Holds
 
 
 class Conversations:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 from elbowroom.supervisor.core.part import Part
 
 if TYPE_CHECKING:
-    from elbowroom.forecast import Outlook
+    from elbowroom.forecast import Projection
     from elbowroom.forecast.alarms import Alarms
     from elbowroom.forecast.history import History
     from elbowroom.journal.records import Record
     from elbowroom.protocol.messages import Message, ProgressMessage, Reply
     from elbowroom.supervisor.core.run import Run
-    from elbowroom.supervisor.holds.part import Holds
+    from elbowroom.supervisor.holds.holds import Holds
     from elbowroom.supervisor.tracking.disks import Disks
 
 _KINDS = frozenset({"disk", "save", "drop", "progress", "slurm", "hold", "resume", "failure"})
@@ -119,7 +119,7 @@ class Forecasts(Part):
                 need_bytes = trend.demand(max(trend.now, main.last_at + (main.interval_s or 0.0)))
                 self._make_room(found.mount, math.ceil(need_bytes))
 
-    def _warn(self, found: Outlook, *, has_quota: bool) -> None:
+    def _warn(self, found: Projection, *, has_quota: bool) -> None:
         from elbowroom.forecast.wording import causes, headline
 
         lines = [headline(found, has_quota=has_quota), f"  {causes(found, self.run.short)}", f"  {self._advice(found)}"]
@@ -136,7 +136,7 @@ class Forecasts(Part):
             }
         )
 
-    def _advice(self, found: Outlook) -> str:
+    def _advice(self, found: Projection) -> str:
         options, main = self.run.options, found.trend.main
         is_piling_up = main and main.is_numbered and (main.limit is None or main.limit > 1)
         can_thin, can_keep = self._would_prune(main.pattern) if main and is_piling_up else (False, False)

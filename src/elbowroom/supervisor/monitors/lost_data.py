@@ -142,14 +142,14 @@ class LostData(Part):
             loose = {file for file in loose if file.inode not in mapped}
         return list(loose)
 
-    def _confirm(self, files: list[WrittenFile], turn_s: float, patience_s: float = 0.0) -> None:
+    def _confirm(self, files: list[WrittenFile], turn_s: float, timeout_s: float = 0.0) -> None:
         """The largest first, for as long as the turn lasts."""
         by_mount: dict[str, list[WrittenFile]] = {}
         for file in sorted(files, key=lambda file: -file.size):
             by_mount.setdefault(file.mount, []).append(file)
         for point, some in by_mount.items():
             flush = partial(self._flush, [(file, file.opened_at) for file in some], self._types[point] or "", turn_s)
-            deadline = time.monotonic() + patience_s
+            deadline = time.monotonic() + timeout_s
             while True:
                 try:
                     for note in self.run.loop.on_mount(f"the flushes on {point}", flush):

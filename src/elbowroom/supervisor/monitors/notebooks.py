@@ -16,7 +16,7 @@ from elbowroom.supervisor.core.run import JOURNAL, Run
 
 if TYPE_CHECKING:
     from elbowroom.protocol.messages import Envelope, Message, Reply
-    from elbowroom.supervisor.holds.part import Holds
+    from elbowroom.supervisor.holds.holds import Holds
 
 _ABOUT_ONE_CELL = ("failure", "hold", "resume", "hold_end", "exception", "oom_kill", "missed", "runaway")
 _RELAYED_CHARACTERS = 1000  # the library's buffer has room for this many, however they are escaped

@@ -15,7 +15,7 @@ from elbowroom.supervisor.mover.stop import Process
 
 Range = tuple[int, int]  # a start and a length
 
-_PATIENCE_S = 60.0
+_TIMEOUT_S = 60.0
 _LOOK_S = 0.005
 
 
@@ -80,7 +80,7 @@ class Agent:
         return fds
 
     def _await(self, source: socket.socket) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _TIMEOUT_S
         readable = select.poll()
         readable.register(source, select.POLLIN)
         while not readable.poll(1000 * _LOOK_S):

@@ -15,7 +15,7 @@ from elbowroom.protocol.paging import PORT_MAGIC, Port
 PAGE = mmap.PAGESIZE
 MOVED = f"/{NAME_PREFIX}".encode()
 
-# What `Memory.pages` gives for a page.
+# What `ProcessMemory.pages` gives for a page.
 ABSENT, OF_A_FILE, SHARED, OWN, SWAPPED = b"-fsow"
 _PRESENT_BIT, _SWAPPED_BIT, _FILE_BIT, _EXCLUSIVE_BIT = 0x80, 0x40, 0x20, 0x01  # of an entry's last byte in pagemap
 _BLOCK_BYTES = 1 << 17
@@ -109,7 +109,7 @@ def find_port(tid: int) -> int | None:
     return None
 
 
-class Memory:
+class ProcessMemory:
     """Takes the right to trace the process. Methods raise OSError unless they did all that was asked."""
 
     def __init__(self, tid: int) -> None:

@@ -32,7 +32,7 @@ from elbowroom.units import MIB
 _STEP_SHARE = 1 / 8  # of the limit: what a move frees, if its time allows
 _LONGEST_S = 0.6
 _LEAST_MOVING_S = 0.25  # however long the survey took
-_PATIENCE_S, _MOST_PATIENCE_S = 0.4, 30.0  # for a thread that is deep in a system call
+_TIMEOUT_S, _MOST_TIMEOUT_S = 0.4, 30.0  # for a thread that is deep in a system call
 _MOST_UNFINISHED_BYTES = 64 * MIB
 _HUGE_READER_BYTES = 32 * MIB  # of the limit for each process, or they would push out one another's read-ahead
 _NO_HUGE_PAGES = 15  # madvise
@@ -48,7 +48,7 @@ class Moves:
         self.accounts = Accounts(paging, ledger, brake, self.origins)
         self.ranking = Ranking()
         self.raw_calls = RawCalls()
-        self._patience_s = _PATIENCE_S
+        self._timeout_s = _TIMEOUT_S
         self._read_ahead = ledger.read_ahead
 
     @cached_property
@@ -65,7 +65,7 @@ class Moves:
         began, ledger = time.monotonic(), self.ledger
         stop = Stop(self.paging, self.brake.seized(), has_installed=self.raw_calls.is_in_use)
         try:
-            stop.complete(self._patience_s)
+            stop.complete(self._timeout_s)
             with self.accounts.lock, contextlib.closing(_Move(self, stop, gauge, began)) as move:
                 used_bytes = self.brake.read(gauge)
                 if not ledger.peak_disk_bytes:
@@ -98,7 +98,7 @@ class Moves:
         is_in_danger = used_bytes >= _danger_bytes(gauge)
         next_bytes = used_bytes + step_bytes if is_in_danger else min(used_bytes + step_bytes, _danger_bytes(gauge))
         gauge.raised_line_bytes = next_bytes if is_near else 0
-        self._patience_s = min(2 * self._patience_s, _MOST_PATIENCE_S) if is_stuck and is_in_danger else _PATIENCE_S
+        self._timeout_s = min(2 * self._timeout_s, _MOST_TIMEOUT_S) if is_stuck and is_in_danger else _TIMEOUT_S
 
 
 def _danger_bytes(gauge: Gauge) -> int:

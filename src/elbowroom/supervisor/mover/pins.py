@@ -18,7 +18,7 @@ from elbowroom import libc
 from elbowroom.limits.procfs import open_files, status_fields
 from elbowroom.protocol.paging import ORDER_RANGES
 from elbowroom.supervisor.mover.agent import Agent, Range
-from elbowroom.supervisor.mover.memory import OWN, PAGE, SHARED, Mapping, Memory
+from elbowroom.supervisor.mover.memory import OWN, PAGE, SHARED, Mapping, ProcessMemory
 from elbowroom.supervisor.mover.store import ANONYMOUS, MemoryFile
 from elbowroom.supervisor.mover.windows import Window
 
@@ -100,7 +100,7 @@ def _forks_copy_pinned_pages(folder: str) -> bool:
         time.sleep(10)
         os._exit(0)
     try:
-        with contextlib.closing(Memory(os.getpid())) as memory:
+        with contextlib.closing(ProcessMemory(os.getpid())) as memory:
             pages = memory.pages(start, start + len(source))
     finally:
         os.kill(child, signal.SIGKILL)

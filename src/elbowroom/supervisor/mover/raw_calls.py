@@ -16,7 +16,7 @@ import time
 from typing import NamedTuple
 
 from elbowroom.supervisor.mover.brake import seize
-from elbowroom.supervisor.mover.memory import MOVED, Memory, find_port, mappings, read_port
+from elbowroom.supervisor.mover.memory import MOVED, ProcessMemory, find_port, mappings, read_port
 from elbowroom.supervisor.mover.threads import Thread
 
 _RECEIVE, _ANSWER, _IS_STILL_ASKED = 0xC0502100, 0xC0182101, 0x80082102
@@ -159,7 +159,7 @@ def _redirect(thread: Thread, question: _Question, port_address: int) -> None:
         time.sleep(0.00005)
     call = thread.registers.call if thread.is_stopped and thread.registers.is_interrupted else None
     port = read_port(thread.tid, port_address)
-    with contextlib.suppress(OSError, IndexError), contextlib.closing(Memory(thread.tid)) as memory:
+    with contextlib.suppress(OSError, IndexError), contextlib.closing(ProcessMemory(thread.tid)) as memory:
         # A signal may have taken it elsewhere meanwhile.
         if port and call and (call.number, call.arguments[0]) == (question.number, question.arguments[0]):
             thread.registers.end_call(-errno.EPERM)

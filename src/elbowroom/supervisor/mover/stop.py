@@ -9,7 +9,7 @@ from functools import partial
 from elbowroom.limits.procfs import STATE, stat_fields, status_fields
 from elbowroom.protocol.paging import PORT_THREADS, Paging, Port, Seized
 from elbowroom.supervisor.mover.brake import seize
-from elbowroom.supervisor.mover.memory import Memory, find_port, port_field, read_port
+from elbowroom.supervisor.mover.memory import ProcessMemory, find_port, port_field, read_port
 from elbowroom.supervisor.mover.threads import Thread
 
 _REMAP_S = 2.0
@@ -24,7 +24,7 @@ class Process:
         self.port_address = port_address
         self.threads: list[Thread] = []
         self.obstacle: str | None = None
-        self.memory: Memory | None = None  # these two once any of its threads has stopped
+        self.memory: ProcessMemory | None = None  # these two once any of its threads has stopped
         self.port = Port()
 
     @property
@@ -44,9 +44,9 @@ class Stop:
         self._threads = {entry.tid: Thread(entry) for entry in seized}
         self._refusals: dict[int, int] = {}
 
-    def complete(self, patience_s: float) -> None:
+    def complete(self, timeout_s: float) -> None:
         """Goes on until a round finds nothing new, since a thread that is not yet stopped can start another."""
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         self._find_announced()
         self._seize_threads()
         while self._await_threads(deadline) and time.monotonic() < deadline:
@@ -127,7 +127,7 @@ class Stop:
         port = read_port(process.threads[0].tid, process.port_address) if process.threads else None
         if port:
             with contextlib.suppress(OSError):
-                process.port, process.memory = port, Memory(process.borrowed.tid)
+                process.port, process.memory = port, ProcessMemory(process.borrowed.tid)
         process.obstacle = process.obstacle or self._obstacle(process, tids)
 
     def _obstacle(self, process: Process, tids: list[int]) -> str | None:
@@ -205,7 +205,7 @@ def _shares_memory(pid: int, parent: Process) -> bool:
     if not read_port(pid, parent.port_address):
         return False
     word = os.urandom(8).hex().encode()
-    with contextlib.suppress(OSError), contextlib.closing(Memory(parent.pid)) as memory:
+    with contextlib.suppress(OSError), contextlib.closing(ProcessMemory(parent.pid)) as memory:
         memory.write(parent.port_address + port_field("socket_name"), word)
     port = read_port(pid, parent.port_address)
     return bool(port and port.socket_name.startswith(word))

@@ -13,7 +13,7 @@ from elbowroom import libc
 from elbowroom.limits.procfs import START_OF_STACK, STATE, stat_fields, status_fields
 from elbowroom.protocol.paging import FINISHING, Port, Seized
 from elbowroom.supervisor.mover import timeouts
-from elbowroom.supervisor.mover.memory import Memory
+from elbowroom.supervisor.mover.memory import ProcessMemory
 from elbowroom.supervisor.mover.registers import RESTARTS_EXACTLY, NativeRegisters, Registers
 
 _CONTINUE, _DETACH, _TO_NEXT_CALL, _INTERRUPT = 7, 17, 24, 0x4207
@@ -101,7 +101,7 @@ class Thread:
             libc.ptrace(_GET_RSEQ, self.tid, len(answer), ctypes.addressof(answer))
         return int.from_bytes(answer.raw[:8], "little")
 
-    def _leave_rseq_section(self, memory: Memory) -> None:
+    def _leave_rseq_section(self, memory: ProcessMemory) -> None:
         """The kernel restarts such a section when it is interrupted, but would not see that from a stub."""
         address = self.rseq_address()
         section = int.from_bytes(memory.read(address + 8, 8), "little") if address else 0
@@ -119,7 +119,7 @@ class Thread:
         mask = ctypes.c_uint64(bits)
         libc.ptrace(_SET_MASK, self.tid, 8, ctypes.addressof(mask))
 
-    def take_over(self, memory: Memory, port: Port, slot: int, function: int = 0) -> None:
+    def take_over(self, memory: ProcessMemory, port: Port, slot: int, function: int = 0) -> None:
         """Points it at the stub that waits, or with `function` at the one that calls that first. Signals wait too.
 
         In this order, it can go on by itself after any step."""
@@ -193,7 +193,7 @@ class Thread:
             pause_s = min(2 * pause_s, 0.002)
         return status
 
-    def divert(self, memory: Memory, port: Port, function: int) -> bool:
+    def divert(self, memory: ProcessMemory, port: Port, function: int) -> bool:
         """Has it hand its call to a function of the library once it is released, and go on with that one's result.
 
         False for a thread on a stack that may be too small for that, such as a goroutine's."""
@@ -208,7 +208,7 @@ class Thread:
         registers.jump(port.detour, address, address, function)
         return True
 
-    def finish_short_call(self, memory: Memory, port: Port) -> None:
+    def finish_short_call(self, memory: ProcessMemory, port: Port) -> None:
         """A stop ends a long transfer early, as a signal does. The library does the rest, unless a signal has come
         too."""
         registers, call = self.registers, self.registers.call

@@ -39,7 +39,7 @@ class Window:
     offset: int  # in that file, and in the new one
     is_heap: bool
     was_moved: bool
-    pages: bytes  # the state of each; see `Memory.pages`
+    pages: bytes  # the state of each; see `ProcessMemory.pages`
 
     @property
     def size_bytes(self) -> int:

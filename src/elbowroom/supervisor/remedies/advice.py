@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.tracking.disks import Disks
 
 _COUNT_S = 0.2  # for each cache
-_PATIENCE_S = 0.5
+_TIMEOUT_S = 0.5
 _LARGE_BYTES = 1_000_000_000
 _LARGE_SHARE = 0.02  # of the mount
 _MOST_CACHES = 4
@@ -69,11 +69,11 @@ def _real_spill_folders(run: Run) -> Iterator[str]:
 def _cache_lines(run: Run, hold: HeldCall, large_bytes: float) -> list[str]:
     caches = known_caches()
     written = [hold.path, *(file.path for file in run.files.all())]
-    in_use = paths_in_use(run.processes.pids(), _PATIENCE_S)
+    in_use = paths_in_use(run.processes.pids(), _TIMEOUT_S)
     if in_use is None:
         return []
     use = Use({*written, *in_use}, since=time.time() - run.age_s)
-    cleanups = latest_answers([partial(_probe, cache, hold.mount, use) for cache in caches], _PATIENCE_S)
+    cleanups = latest_answers([partial(_probe, cache, hold.mount, use) for cache in caches], _TIMEOUT_S)
     large = [pair for pair in zip(cleanups, caches, strict=True) if pair[0] and pair[0].size_bytes >= large_bytes]
     lines = []
     for cleanup, cache in sorted(large, key=lambda pair: -pair[0].size_bytes)[:_MOST_CACHES]:

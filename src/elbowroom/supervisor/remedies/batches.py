@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from elbowroom.fileops.batch import Batch
-from elbowroom.fileops.claim import Claim, InUse, claim_all
+from elbowroom.fileops.claim import FileLease, InUse, claim_all
 from elbowroom.fileops.companions import is_source, why_tied
 from elbowroom.fileops.copying import Progress, data_bytes
 from elbowroom.fileops.spill import CannotLink, Quiet
 from elbowroom.fileops.spill_store import Store
 from elbowroom.fileops.spill_when_full import swap_when_full
-from elbowroom.fileops.swap import Tangled
+from elbowroom.fileops.swap import SwapConflict
 from elbowroom.supervisor.core.files import WrittenFile
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.destinations import Destinations, require_home
@@ -175,7 +175,7 @@ class Batches:
         self._conclude(attempt, batch, None)
         return True
 
-    def _claim(self, attempt: SpillAttempt, chosen: list[_Choice]) -> list[Claim]:
+    def _claim(self, attempt: SpillAttempt, chosen: list[_Choice]) -> list[FileLease]:
         mount = self._run.mounts.holding(chosen[0].file.path, chosen[0].status.st_dev)
         claims = []
         for (file, status, _), claim in zip(chosen, claim_all([each.file.path for each in chosen], mount), strict=True):
@@ -205,7 +205,7 @@ class Batches:
             with self._quiet(os.path.dirname(batch.pending[0].claim.path)):
                 try:
                     swap_when_full(batch, progress)
-                except Tangled as tangle:
+                except SwapConflict as tangle:
                     self._worker.complain(str(tangle))
 
     def _conclude(self, attempt: SpillAttempt, batch: Batch, error: Exception | None) -> None:
@@ -215,7 +215,7 @@ class Batches:
             if move.is_done:
                 self._spilled_links.arrived(move.file)
                 continue
-            if isinstance(move.error, Tangled):
+            if isinstance(move.error, SwapConflict):
                 self._worker.complain(str(move.error))
             if move.file.target not in batch.store.files:
                 self._spilled_links.remove(move.file)
@@ -228,7 +228,9 @@ class Batches:
         if done:
             self._tell(batch.store, done[0].claim.path, len(done), sum(move.claim.status.st_size for move in done))
 
-    def _failed(self, attempt: SpillAttempt, store: Store, claims: list[Claim], error: CannotLink | OSError) -> bool:
+    def _failed(
+        self, attempt: SpillAttempt, store: Store, claims: list[FileLease], error: CannotLink | OSError
+    ) -> bool:
         """Says why. Raises InUse where the same store is worth another try."""
         if isinstance(error, OSError):
             for claim in claims:

@@ -15,7 +15,7 @@ from elbowroom.supervisor.remedies.remedy import Remedy, Round
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.supervisor.tracking.disks import Disks
 
-_PATIENCE_S = 20.0  # without freeing anything; after that it runs on, and the call is held as usual
+_TIMEOUT_S = 20.0  # without freeing anything; after that it runs on, and the call is held as usual
 _AGAIN_S = 60.0  # after a try that freed nothing
 
 
@@ -55,7 +55,7 @@ class OnFull(Remedy):
         self._thread.start()
         best, gained_at, options = self._room(hold.mount), time.monotonic(), self._options()
         while self._thread.is_alive():
-            if not hold.active or time.monotonic() - gained_at > _PATIENCE_S or options != self._options():
+            if not hold.active or time.monotonic() - gained_at > _TIMEOUT_S or options != self._options():
                 return False
             round.progress(0)
             self._thread.join(0.1)

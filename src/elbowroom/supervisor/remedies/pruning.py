@@ -15,7 +15,7 @@ from elbowroom.checkpoints.retention import FLAGS, NO_OPTIMIZER, Action, Cut, Sp
 from elbowroom.fileops.claim import InUse
 from elbowroom.fileops.delete import delete_tree, sync_file
 from elbowroom.fileops.spill import Quiet
-from elbowroom.fileops.swap import Tangled
+from elbowroom.fileops.swap import SwapConflict
 from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
@@ -204,7 +204,7 @@ class Pruning(Remedy):
         for cut in sorted(cuts, key=_age_key):
             try:
                 self._delete(cut, situation, count)
-            except (InUse, Tangled, OSError) as error:
+            except (InUse, SwapConflict, OSError) as error:
                 spared.append(Spared(cut.save.path, getattr(error, "strerror", None) or str(error)))
             else:
                 self._after_deleting()
@@ -256,7 +256,7 @@ class Pruning(Remedy):
 
         try:
             delete_tree(cut.roots, tree, self._quiet, last_word, require_surplus, unnoticed=self._action == "thin")
-        except (InUse, Tangled, OSError) as error:
+        except (InUse, SwapConflict, OSError) as error:
             if journalled:
                 self._worker.failed(self._action, save.path, error)
                 remaining = set(filter(os.path.lexists, cut.roots))

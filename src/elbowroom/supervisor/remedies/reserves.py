@@ -144,9 +144,9 @@ class Reserves:
         finally:
             if is_wanted:
                 reserve.take(folder)
-                for patience_s in _FREEING_S if was_whole else ():
+                for timeout_s in _FREEING_S if was_whole else ():
                     if reserve.missing_bytes:
-                        time.sleep(patience_s)
+                        time.sleep(timeout_s)
                         reserve.take(folder)
             done.set()
             renewer.join()

@@ -15,7 +15,7 @@ from elbowroom.fileops.companions import why_tied
 from elbowroom.fileops.copying import data_bytes
 from elbowroom.fileops.spill import CannotLink, repoint, spill_open
 from elbowroom.fileops.spill_store import Spilled, Store
-from elbowroom.fileops.swap import Tangled
+from elbowroom.fileops.swap import SwapConflict
 from elbowroom.limits.procfs import DELETED
 from elbowroom.protocol.events import Event
 from elbowroom.supervisor.core.held_call import HeldCall
@@ -191,9 +191,9 @@ class Spill(Remedy):
         self._worker.act(action, path, status.st_size, text, {"target": file.target})
         try:
             work(file)
-        except (InUse, Cancelled, Tangled, CannotLink, OSError) as error:
+        except (InUse, Cancelled, SwapConflict, CannotLink, OSError) as error:
             self._worker.failed(action, path, error)
-            if isinstance(error, Tangled):
+            if isinstance(error, SwapConflict):
                 self._worker.complain(str(error))
                 raise InUse(str(error)) from None
             if file.target not in store.files:
@@ -213,7 +213,7 @@ class Spill(Remedy):
     def _shorten(self, old: Spilled, new: Spilled) -> None:
         """After a move from one spill folder to the next, so that the file does not depend on both."""
         for link in old.links:
-            with contextlib.suppress(InUse, Tangled, CannotLink, OSError):
+            with contextlib.suppress(InUse, SwapConflict, CannotLink, OSError):
                 new.links = [*new.links, link]
                 new.store.note(new, durable=True)
                 repoint(link, old, new, self._quiet)

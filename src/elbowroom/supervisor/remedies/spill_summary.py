@@ -14,7 +14,7 @@ from elbowroom.fileops.restore import (
 )
 from elbowroom.fileops.restore_all import abridged
 from elbowroom.fileops.spill_store import Spilled, store_of
-from elbowroom.fileops.swap import Tangled
+from elbowroom.fileops.swap import SwapConflict
 from elbowroom.limits.mounts import SHM
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.destinations import Destinations
@@ -53,7 +53,7 @@ def _bring(worker: Worker, file: Spilled, link: str) -> bool:
         if need_bytes(file, link) + SLACK_BYTES > room_for_restoring(os.path.dirname(link)):
             return False
         bring_home(file, link, lambda count: None)
-    except (InUse, Tangled, OSError) as error:
+    except (InUse, SwapConflict, OSError) as error:
         worker.failed("restore", link, error)
         return False
     return True

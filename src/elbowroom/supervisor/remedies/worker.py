@@ -67,14 +67,14 @@ class Worker:
     def stalled_s(self) -> float:
         return max(0.0, time.monotonic() - self._active_at)
 
-    def stop(self, last_task: Callable[[], object], patience_s: float) -> bool:
+    def stop(self, last_task: Callable[[], object], timeout_s: float) -> bool:
         """Waits for `last_task`. False if the worker is stuck before it, most likely on a hung mount: it never runs."""
         self.is_stopping = True
         decided = threading.Lock()  # whoever takes it first decides whether the task runs
         self.submit(lambda: decided.acquire(blocking=False) and last_task())
         self._tasks.put(None)
         while self._thread and self._thread.is_alive():
-            if self.stalled_s >= patience_s and decided.acquire(blocking=False):
+            if self.stalled_s >= timeout_s and decided.acquire(blocking=False):
                 return False
             self._run.loop.run_tasks()
             self._thread.join(0.01)

@@ -17,7 +17,7 @@ _OTHER_PATHS = "a part of the job has mounts of its own"
 
 
 class Objections:
-    """Remembers what it has seen on disk, so make one for each round. Whether a file is open is `Claim`'s to find."""
+    """Remembers what it saw on disk, so make one for each round. `FileLease` finds whether a file is open."""
 
     def __init__(
         self,

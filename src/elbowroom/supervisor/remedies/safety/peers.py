@@ -1,6 +1,6 @@
 """The census: what the supervisors of a run tell one another before one of them moves or deletes anything.
 
-A lease, or /proc, tells nothing of a writer on another node. `Peers` asks, and `take_census` answers.
+A lease, or /proc, tells nothing of a writer on another node. `Peers` asks, and `query_peers` answers.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from elbowroom.checkpoints import Checkpoint, Series
     from elbowroom.fileops.delete import Tree
     from elbowroom.journal.records import Start
-    from elbowroom.protocol.messages import CensusReply, Offer, Refusal, SeriesCensus
+    from elbowroom.protocol.messages import Offer, PeerReply, PeerSeries, Refusal
     from elbowroom.supervisor.core.run import Run
 
     Judge = Callable[[Series, Checkpoint, Tree], str | None]  # why a save may not be deleted
@@ -44,7 +44,7 @@ _OPTIMIZER = re.compile("optim|opt_state")  # a quick test for saves that are no
 class _Peer:
     label: str
     is_here: bool  # on this machine, in whatever container
-    census: CensusReply
+    census: PeerReply
     silence: str | None = None  # why its census is empty
     is_live: bool = True
 
@@ -52,12 +52,12 @@ class _Peer:
 def _live_peer(start: Start, reply: Mapping[str, object]) -> _Peer:
     label, is_here = _label(start), is_on_this_machine(start.get("identity"))
     if "series" in reply:
-        return _Peer(label, is_here, cast("CensusReply", reply))
+        return _Peer(label, is_here, cast("PeerReply", reply))
     silence = f"{label} may be writing it, and {reply.get('refused', 'does not answer')}"
-    return _Peer(label, is_here, _census_of([]), silence)
+    return _Peer(label, is_here, _reply_of([]), silence)
 
 
-def _census_of(series: list[SeriesCensus]) -> CensusReply:
+def _reply_of(series: list[PeerSeries]) -> PeerReply:
     return {"devices": [], "open": [], "shared": [], "series": series}
 
 
@@ -99,11 +99,11 @@ class Peers:
                 journal, steps = read_journal(path), dict[str, list[list[int]]]()
                 for save in journal.all("save") if not journal.exit or journal.exit["code"] != 0 else ():
                     steps.setdefault(save["series"], []).append(save["step"])
-                series: list[SeriesCensus] = [
+                series: list[PeerSeries] = [
                     {"pattern": pattern, "whole": whole, "unfinished": [], "offers": []}
                     for pattern, whole in steps.items()
                 ]
-                peers.append((seen_at(path), _Peer(_label(journal.start), False, _census_of(series), is_live=False)))
+                peers.append((seen_at(path), _Peer(_label(journal.start), False, _reply_of(series), is_live=False)))
         return peers
 
     def against_touching(self, path: str, device: int) -> str | None:
@@ -179,7 +179,7 @@ def _label(start: Start) -> str:
     return f"{start.get('node')}" + ("" if start.get("rank") is None else f" (rank {start['rank']})")
 
 
-def _counterparts(peer: _Peer, series: Series) -> Iterator[SeriesCensus]:
+def _counterparts(peer: _Peer, series: Series) -> Iterator[PeerSeries]:
     """Its series that differ from ours only in numbers, such as a rank's."""
     shape = re.sub(r"[\d*]+", "*", series.pattern)
     return (own for own in peer.census["series"] if re.sub(r"[\d*]+", "*", own["pattern"]) == shape)
@@ -194,7 +194,7 @@ def _has(series: Series, member: Checkpoint, steps: Sequence[Sequence[int]]) -> 
     )
 
 
-def take_census(run: Run, saves: Saves | None, judge: Judge | None) -> CensusReply | Refusal:
+def query_peers(run: Run, saves: Saves | None, judge: Judge | None) -> PeerReply | Refusal:
     """`judge` is None unless --keep or --thin is in force here."""
     run.loop.assert_here()
     if not run.loop.catch_up(everything=False):
@@ -203,7 +203,7 @@ def take_census(run: Run, saves: Saves | None, judge: Judge | None) -> CensusRep
         return {}
     files = run.files.all()
     open_paths = {each.target for pid in run.processes.pids() for each in open_files(pid) if each.is_for_writing()}
-    census: CensusReply = {
+    census: PeerReply = {
         "devices": sorted({file.device for file in files}),
         "open": [file.path for file in files if file.path in open_paths],
         "shared": [file.path for file in files if not file.created],  # another supervisor may think these its own
@@ -217,7 +217,7 @@ def take_census(run: Run, saves: Saves | None, judge: Judge | None) -> CensusRep
     return census if len(json.dumps(census)) <= _MOST_BYTES else {"refused": "it writes too many files to list"}
 
 
-def _describe(run: Run, series: Series, judge: Judge | None) -> SeriesCensus:
+def _describe(run: Run, series: Series, judge: Judge | None) -> PeerSeries:
     offers: list[Offer] = []
     only_thins = bool(judge and not run.options.keep)
     members = [member for member in series.members if member.is_whole][:-1]

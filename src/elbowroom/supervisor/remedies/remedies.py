@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.held_call import HeldCall
     from elbowroom.supervisor.core.part import JobEnd
     from elbowroom.supervisor.core.run import Run
-    from elbowroom.supervisor.holds.part import Holds
+    from elbowroom.supervisor.holds.holds import Holds
     from elbowroom.supervisor.remedies.earlier_attempts import EarlierAttempts
     from elbowroom.supervisor.remedies.remedy import Remedy
     from elbowroom.supervisor.remedies.safety.objections import Objections
@@ -211,7 +211,7 @@ class Remedies(Part):
         if message["type"] == "best":
             self._best.on_message(message)
         if message["type"] == "census":
-            return self._take_census()
+            return self._query_peers()
         if message["type"] != "room":
             return None
         if self.run.options.observe:
@@ -229,12 +229,12 @@ class Remedies(Part):
             "problems": problems or self._worker.problems[-10:],
         }
 
-    def _take_census(self) -> Reply:
-        from elbowroom.supervisor.remedies.safety.peers import take_census
+    def _query_peers(self) -> Reply:
+        from elbowroom.supervisor.remedies.safety.peers import query_peers
         from elbowroom.supervisor.remedies.safety.situation import RunSituation
 
         if not (self._toolkit and (self.run.options.keep or self.run.options.thin)):
-            return take_census(self.run, self._saves, None)
+            return query_peers(self.run, self._saves, None)
         situation, keep = RunSituation(self._objections()), self._toolkit.keep
 
         def judge(series: Series, save: Checkpoint, tree: Tree) -> str | None:
@@ -244,7 +244,7 @@ class Remedies(Part):
                 keep.note_deleted(save.roots, {root for root in save.roots if os.path.isdir(root)})
             return reason
 
-        return take_census(self.run, self._saves, judge)
+        return query_peers(self.run, self._saves, judge)
 
     def _change_options(self, message: RoomMessage) -> None:
         options = self.run.options

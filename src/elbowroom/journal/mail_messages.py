@@ -30,7 +30,7 @@ class GiveUpRequest(_Reason):
     type: Literal["give_up"]
 
 
-class CensusRequest(TypedDict):
+class PeerQueryRequest(TypedDict):
     type: Literal["census"]
 
 
@@ -38,7 +38,7 @@ class LargestRequest(TypedDict):
     type: Literal["largest"]
 
 
-Request = RoomRequest | GiveUpRequest | CensusRequest | LargestRequest
+Request = RoomRequest | GiveUpRequest | PeerQueryRequest | LargestRequest
 
 
 class Refusal(TypedDict, total=False):
@@ -64,7 +64,7 @@ class SeriesAnswer(TypedDict):
     offers: list[Offer]
 
 
-class CensusAnswer(TypedDict):
+class PeerAnswer(TypedDict):
     devices: list[int]
     open: list[OsText]
     shared: list[OsText]
@@ -80,4 +80,4 @@ class Reply(TypedDict, total=False):
     room: HoldsAnswer
     give_up: HoldsAnswer
     largest: LinesAnswer
-    census: CensusAnswer | Refusal | None  # a damaged census reads as an empty refusal, so the asker touches nothing
+    census: PeerAnswer | Refusal | None  # a damaged census reads as an empty refusal, so the asker touches nothing

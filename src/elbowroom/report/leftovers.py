@@ -16,7 +16,7 @@ from elbowroom.units import format_size
 _MOST_NAMED = 10
 
 
-def aftermath(run_id: str, journals: Sequence[Journal]) -> list[str]:
+def leftovers(run_id: str, journals: Sequence[Journal]) -> list[str]:
     """Sentences. The folders are looked at now, since `restore` may have emptied them after the run."""
     lines = [line for journal in journals for line in _elsewhere(journal)]
     if lines:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from elbowroom.protocol.messages import ExceptionMessage, Message, Reply
     from elbowroom.supervisor.core.held_call import HeldCall
     from elbowroom.supervisor.core.part import JobEnd
-    from elbowroom.supervisor.holds.part import Holds
+    from elbowroom.supervisor.holds.holds import Holds
 
 _TIMED_OUT = r"Timed out waiting \d+ ?ms|collective operation timeout|monitoredBarrier|timeout caused pair closure"
 _LOST = (

@@ -31,7 +31,7 @@ _MOVED_S = 0.5
 _RECORD_ANYWAY_S = 300.0
 
 
-class Memory(Part):
+class MemoryMonitor(Part):
     def __init__(self, run: Run, disks: Disks) -> None:
         self.run = run
         self._source = self._last_found = find_memory()
