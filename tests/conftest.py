@@ -34,11 +34,23 @@ def stop_passing_on_ignored_signals():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
+    """In CI a skip is a failure, unless its reason has the text of TESTS_MAY_SKIP."""
     report = yield
-    if report.skipped and os.environ.get("CI") == "true":
+    allowed = os.environ.get("TESTS_MAY_SKIP")
+    is_allowed = allowed and allowed in str(report.longrepr)
+    if report.skipped and os.environ.get("CI") == "true" and not is_allowed:
         report.outcome = "failed"
         report.longrepr = f"a skip is a failure in CI: {report.longrepr}"
     return report
+
+
+def pytest_unconfigure(config):
+    """The last lines say how to run what was skipped."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if not reporter or not reporter.stats.get("skipped"):
+        return
+    reporter.write_line("The skipped tests need more packages, root or cgroup v1; add -rs to see which.")
+    reporter.write_line("To install the packages: sudo scripts/install-test-packages")
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ Importing this package changes nothing and loads nothing else: the public names 
 
 TYPE_CHECKING = False  # importing `typing` would cost more than the rest of this import
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["ElbowroomError", "Guard", "Verdict", "explain", "guard"]
 
 if TYPE_CHECKING:
