@@ -50,9 +50,9 @@ def test_spikes_far_apart_never_last_and_one_large_spike_does_not_set_the_size()
 def test_a_tensor_that_each_step_makes_anew_is_not_taken_for_a_leak():
     weights, logits, leaked = [(0, 64), (64, 64)], (5000, 900), [(200, 64), (300, 64)]
     outlived = Outlived([*weights, (9000, 900)])
-    assert outlived.look([*weights, logits, leaked[0]], 1) == []
-    assert outlived.look([*weights, logits, *leaked], 1) == leaked[:1]
-    assert outlived.look([*weights, logits, leaked[1]], 1) == leaked[1:]
+    assert outlived.scan([*weights, logits, leaked[0]], 1) == []
+    assert outlived.scan([*weights, logits, *leaked], 1) == leaked[:1]
+    assert outlived.scan([*weights, logits, leaked[1]], 1) == leaked[1:]
 
 
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 12))))

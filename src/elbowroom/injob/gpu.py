@@ -31,9 +31,9 @@ def install(module: "Any") -> None:
 def _start() -> None:
     global guard
     try:
-        from .gpu_guard import Guard
+        from .gpu_guard import GpuGuard
 
-        guard = Guard(probes)
+        guard = GpuGuard(probes)
     except Exception:  # torch would raise it in the job
         pass
 
@@ -55,7 +55,10 @@ def _as_probe(function: "Callable[..., Any]") -> "Callable[..., Any]":
 
 
 def _making_probes(decorator: "Callable[..., Any]") -> "Callable[..., Any]":
-    """accelerate's finder, which the Trainer uses too, answers an error at any step with a smaller batch."""
+    """Wraps a batch-size finder, so that it gets its errors.
+
+    accelerate's finder, which the Trainer uses too, answers an error at any step with a smaller batch.
+    """
 
     @functools.wraps(decorator)
     def decorate(function: "Any" = None, *args: "Any", **kwargs: "Any") -> "Any":

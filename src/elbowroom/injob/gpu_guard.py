@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 
 torch = sys.modules["torch"]  # type: Any
 
-_LOOK_S = 0.5
+_POLL_S = 0.5
 
 
-class Guard:
+class GpuGuard:
+    """Follows the job's steps, and decides when the rescue is armed and when it gives up."""
+
     def __init__(self, probes: "list[object]") -> None:
         self._probes = probes
         self._pid = os.getpid()
@@ -50,7 +52,7 @@ class Guard:
         if torch.cuda.get_allocator_backend() == "native":
             torch._C._cuda_attach_out_of_memory_observer(self._on_error)
         atexit.register(self._safely, self._stop)
-        _thread.start_new_thread(self._look_forever, ())  # unlike a Thread, it shows in none of the job's lists
+        _thread.start_new_thread(self._poll_forever, ())  # unlike a Thread, it shows in none of the job's lists
 
     def update_permission(self) -> None:
         if self._library:
@@ -73,12 +75,15 @@ class Guard:
                     channel.say(text.format(repr(error)[:200]), once="gpu error")
 
     def _stop(self) -> None:
-        """A thread that is inside torch while the interpreter ends would abort the process."""
+        """Ends the polling thread. A thread that is inside torch while the interpreter ends would abort the process."""
         self._report()
         self._is_on = False
 
     def _watch_captures(self, graph_class: "Any") -> None:
-        """A capture gets its error, since host RAM would slow every replay, and nothing may be freed during one."""
+        """Hooks the capture of CUDA graphs.
+
+        A capture gets its error, since host RAM would slow every replay, and nothing may be freed during one.
+        """
         begin, end = graph_class.capture_begin, graph_class.capture_end
 
         def note(is_capturing: bool) -> None:
@@ -110,18 +115,18 @@ class Guard:
     # Steps
 
     def _after_optimizer(self, optimizer: "Any") -> None:
-        """Of several optimizers, the one that comes round again marks the step."""
+        """Counts a step. Of several optimizers, the one that comes round again marks the step."""
         if not self._stepped or id(optimizer) in self._stepped:
             self._stepped.clear()
             self._safely(self._after_step, optimizer, 1)
         self._stepped.add(id(optimizer))
 
-    def _look_forever(self) -> None:
+    def _poll_forever(self) -> None:
         while self._is_on:
-            time.sleep(_LOOK_S)
-            self._safely(self._look)
+            time.sleep(_POLL_S)
+            self._safely(self._poll)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         self.update_permission()
         if self._is_training or _has_optimizer(torch.optim.Optimizer):
             self._begin_training()
@@ -135,7 +140,10 @@ class Guard:
         self._work, self._stepped_at = work, time.monotonic()
 
     def _begin_training(self) -> None:
-        """What the job did before it had an optimizer does not show that training fits."""
+        """Starts the count of steps again.
+
+        What the job did before it had an optimizer does not show that training fits.
+        """
         if not self._is_training:
             self._is_training, self._is_steady, self._step = True, False, 0
             self._steadiness = Steadiness()
@@ -231,7 +239,7 @@ class Guard:
 
     def _report(self, is_between_steps: bool = False) -> None:
         now = time.monotonic()
-        self._report_due = now + max(_LOOK_S, (now - self._began) / 200)
+        self._report_due = now + max(_POLL_S, (now - self._began) / 200)
         stats = _memory_stats()
         if not stats:
             return
@@ -252,7 +260,7 @@ class Guard:
         channel.tell(message)
 
     def _on_error(self, device: int, request_bytes: int, total_bytes: int, free_bytes: int) -> None:
-        """torch is about to throw. This may be on autograd's thread, and so does not take the lock."""
+        """Reports an error that torch is about to throw. This may be on autograd's thread, so it takes no lock."""
         try:
             message = self._about("gpu_error", device, torch.cuda.memory_stats_as_nested_dict(device))
             message.update(request_bytes=request_bytes, free_bytes=free_bytes, refusal=self._refusal())
@@ -287,7 +295,7 @@ class Guard:
 
 
 def _memory_stats() -> "dict[int, dict[str, Any]]":
-    """Of the devices that this process has allocated on."""
+    """torch's figures for the devices that this process has allocated on."""
     every = {device: torch.cuda.memory_stats_as_nested_dict(device) for device in range(torch.cuda.device_count())}
     return {device: stats for device, stats in every.items() if stats and stats["allocated_bytes"]["all"]["allocated"]}
 
@@ -297,5 +305,8 @@ def _reserved(stats: "dict[str, Any]") -> int:
 
 
 def _has_optimizer(kind: "Any") -> bool:
-    """torch marks the `step` of a class when the first of its optimizers is made."""
+    """Whether the job has made an optimizer.
+
+    torch marks the `step` of a class when the first of its optimizers is made.
+    """
     return hasattr(kind.step, "hooked") or any(map(_has_optimizer, kind.__subclasses__()))

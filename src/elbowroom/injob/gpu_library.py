@@ -47,7 +47,7 @@ class Library:
 
 
 def uuid_of(device: int) -> "str | None":
-    """In hexadecimal digits. It is how NVML, which numbers the cards in its own way, knows the same one."""
+    """The card's UUID in hexadecimal digits. NVML numbers the cards in its own way, but knows this."""
     uuid = ctypes.create_string_buffer(16)
     try:
         return None if ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuDeviceGetUuid(uuid, device) else uuid.raw.hex()

@@ -21,6 +21,8 @@ _FIRST_PROBE_STEPS = 256
 
 
 class Placement:
+    """Chooses what stays on the host between steps, and brings the rest back to the card."""
+
     def __init__(self, library: "Library") -> None:
         self._library = library
         self._state = library.state
@@ -31,8 +33,8 @@ class Placement:
         self._outlived = None  # type: Outlived | None  # while a shortage lasts
         self._leaked = []  # type: list[tuple[int, int]]
         self._cold_bytes = 0  # on the host, of what is lent or leaked
-        self._settled_bytes = 0  # allocated at the last look for a leak
-        self._growth_bytes = self._looks_due = 0
+        self._settled_bytes = 0  # allocated at the last scan for a leak
+        self._growth_bytes = self._scans_due = 0
         self._quiet_steps = self._steps_since_growth = 0
         self._rest_steps, self._rest_until = 1, 0
         self.has_graphs = False
@@ -42,7 +44,7 @@ class Placement:
         return self._outlived is not None
 
     def after_step(self, step: int, optimizer: "Any") -> None:
-        """Without an optimizer, it is called at any moment of an inference loop."""
+        """Places memory at a safe point. Without an optimizer, it is called at any moment of an inference loop."""
         state = self._state
         short_bytes = state.peak_host_bytes - self._cold_bytes
         self._quiet_steps = 0 if short_bytes > 0 else self._quiet_steps + 1
@@ -66,14 +68,14 @@ class Placement:
         torch.cuda.empty_cache()  # torch would go on using a cached block of host RAM like any other
         if lasting_bytes:
             self._set_state_aside(optimizer)
-            self._look(optimizer)
+            self._scan(optimizer)
             # With nothing left to move, emptying the cache at every step would only add to the cost.
             self._rest_steps = 1 if self._lent_bytes < _total(self._aside) else 2 * self._rest_steps
             self._rest_until = step + self._rest_steps
         self._lend(lasting_bytes)
 
     def _lacking_bytes(self) -> int:
-        """For all that is not cold to be on the card; negative if there is room to spare."""
+        """What the card lacks to hold all that is not cold; negative if there is room to spare."""
         hot_bytes = int(self._state.host_bytes) - self._cold_bytes
         ahead_bytes = 3 * self._growth_bytes if self._is_leaking() else 0  # what it adds until that is found
         return hot_bytes + ahead_bytes + _MARGIN_BYTES - self._library.free_bytes(self._state.device)
@@ -92,16 +94,16 @@ class Placement:
         """Moves what the job adds before the card lacks it. A block has to be seen more than once."""
         self._steps_since_growth += 1
         if abs(torch.cuda.memory_allocated(self._state.device) - self._settled_bytes) >= _WORTH_MOVING_BYTES:
-            self._looks_due = _least_age(optimizer) + 1
-        if self._looks_due:
-            self._looks_due -= 1
+            self._scans_due = _least_age(optimizer) + 1
+        if self._scans_due:
+            self._scans_due -= 1
             before_bytes = _total(self._leaked)
-            self._look(optimizer)
+            self._scan(optimizer)
             if _total(self._leaked) > before_bytes:
                 self._growth_bytes, self._steps_since_growth = _total(self._leaked) - before_bytes, 0
             self._lend(0)
 
-    def _look(self, optimizer: "Any") -> None:
+    def _scan(self, optimizer: "Any") -> None:
         own_streams = {stream.cuda_stream for stream in self._streams.values()}
         parameters = [each for group in optimizer.param_groups for each in group["params"]] if optimizer else []
         hot = {_address(tensor) for each in parameters for tensor in (each, each.grad)}
@@ -116,7 +118,7 @@ class Placement:
                     blocks.append((address, block["size"]))
                 address += block["size"]
         self._outlived = self._outlived or Outlived(blocks)
-        self._leaked = self._outlived.look(blocks, _least_age(optimizer))
+        self._leaked = self._outlived.scan(blocks, _least_age(optimizer))
         self._settled_bytes = torch.cuda.memory_allocated(self._state.device)
 
     def _set_state_aside(self, optimizer: "Any") -> None:
@@ -137,7 +139,10 @@ class Placement:
         torch.cuda.empty_cache()
 
     def _may_change_addresses(self, optimizer: "Any") -> bool:
-        """A graph keeps the addresses that it captured, and another library's optimizer may keep them too."""
+        """Whether the optimizer's state may be copied.
+
+        A graph keeps the addresses that it captured, and another library's optimizer may keep them too.
+        """
         if self.has_graphs or self._state.cannot_move or not type(optimizer).__module__.startswith("torch.optim."):
             return False
         return not any(group.get("capturable") for group in optimizer.param_groups)
@@ -161,12 +166,15 @@ def _total(blocks: "list[tuple[int, int]]") -> int:
 
 
 def _least_age(optimizer: "Any") -> int:
-    """In the middle of a step, more of the passing tensors are found twice by chance."""
+    """How many scans a block must outlive to count as leaked.
+
+    In the middle of a step, more of the passing tensors are found twice by chance.
+    """
     return 1 if optimizer else 3
 
 
 def _address(value: "Any") -> int:
-    """0 for anything but an ordinary tensor on a card."""
+    """A tensor's address; 0 for anything but an ordinary tensor on a card."""
     is_ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
     return value.data_ptr() if is_ordinary and value.is_cuda else 0
 
@@ -177,7 +185,10 @@ def _is_plain(tensor: "Any") -> bool:
 
 
 def _copy_to_stream(tensor: "Any", stream: "Any") -> None:
-    """Resizing allocates anew and copies, even to the same size, and every view of the storage follows it."""
+    """Moves a storage into a stream's segments.
+
+    Resizing allocates anew and copies, even to the same size, and every view of the storage follows it.
+    """
     user = torch.cuda.current_stream(tensor.device)
     tensor.record_stream(stream)
     with torch.cuda.stream(stream):

@@ -52,17 +52,17 @@ class Pace:
                 self._slow_s += lost_s
 
     def forget(self) -> None:
-        """Work is counted in another unit from now on."""
+        """Forgets the steps so far, since work is counted in another unit from now on."""
         self._usual.clear()
         self._aided.clear()
 
     @property
     def slowdown(self) -> "float | None":
-        """Of the last steps with memory on the host, once there are a few."""
+        """How much slower the last steps with memory on the host were, once there are a few."""
         return _median(self._aided) / _median(self._usual) if len(self._aided) >= 3 else None
 
     def _stays_slow(self) -> bool:
-        """One long step may be an evaluation, or a save."""
+        """Whether the last steps were all slow. One long step may be an evaluation, or a save."""
         return (self.slowdown or 0) > self._SLOW
 
     def is_too_slow(self, age_s: float) -> bool:
@@ -93,24 +93,24 @@ class Shortages:
 
 
 class Outlived:
-    """Finds what a leak has added: the blocks, as (address, size), that stay from look to look.
+    """Finds what a leak has added: the blocks, as (address, size), that stay from scan to scan.
 
     A tensor that each step makes anew often gets the same address. So a block counts only as far as there are more of
-    its size than at the first look.
+    its size than at the first scan.
     """
 
     def __init__(self, blocks: "Iterable[tuple[int, int]]") -> None:
         self._first_seen = dict.fromkeys(blocks, 0)
         self._counts = collections.Counter(size for _, size in self._first_seen)
-        self._looks = 0
+        self._scans = 0
 
-    def look(self, blocks: "Iterable[tuple[int, int]]", least_age: int) -> "list[tuple[int, int]]":
-        self._looks += 1
-        self._first_seen = {block: self._first_seen.get(block, self._looks) for block in blocks}
+    def scan(self, blocks: "Iterable[tuple[int, int]]", least_age: int) -> "list[tuple[int, int]]":
+        self._scans += 1
+        self._first_seen = {block: self._first_seen.get(block, self._scans) for block in blocks}
         surplus = collections.Counter(size for _, size in self._first_seen) - self._counts
         outlived = []
         for block, first_seen in sorted(self._first_seen.items(), key=lambda item: item[1]):
-            if 0 < first_seen <= self._looks - least_age and surplus[block[1]] > 0:
+            if 0 < first_seen <= self._scans - least_age and surplus[block[1]] > 0:
                 surplus[block[1]] -= 1
                 outlived.append(block)
         return outlived

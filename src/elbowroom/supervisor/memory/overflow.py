@@ -67,7 +67,7 @@ class Overflow:
         self._recorded: tuple[float, OverflowRecord | None] = (-math.inf, None)
 
     def start(self, source: MemorySource, reading: MemoryReading) -> None:
-        """Before the job starts, and before the supervisor has threads."""
+        """Forks the mover. This comes before the job starts, and before the supervisor has threads."""
         if not self.folder:
             return
         limits = self.limits.current(source, reading, 0.0, has_moved=False)
@@ -81,8 +81,10 @@ class Overflow:
         self._run.processes.strangers.add(self._mover.pid)
 
     def _most_bytes(self) -> int | None:
-        """Half of a pod's ephemeral storage. Kubernetes does not see nameless files, so nothing else would bound
-        them."""
+        """The most that may go to disk.
+
+        Half of a pod's ephemeral storage. Kubernetes does not see nameless files, so nothing else would bound them.
+        """
         if not self.folder or "KUBERNETES_SERVICE_HOST" not in os.environ:
             return None
         from elbowroom.limits.other_killers import ephemeral_storage_limit
@@ -113,7 +115,7 @@ class Overflow:
         return f"at the limit, memory that is not in use moves to {self.folder}, up to {format_size(self._room_bytes)}"
 
     def advice(self, mount: str) -> list[str]:
-        """For the notice about a call that is held on `mount`."""
+        """A line for the notice about a call that is held on `mount`."""
         if not (self._ledger.disk_bytes and mount == self._mount):
             return []
         size = format_size(self._ledger.disk_bytes)
@@ -137,7 +139,7 @@ class Overflow:
     def look(self, source: MemorySource, reading: MemoryReading, now: float) -> None:
         ledger = self._ledger
         if self._mover:
-            if self.has_moved and (stretch := self._strain.look(ledger, self._room_bytes, self._enough_bytes, now)):
+            if self.has_moved and (stretch := self._strain.poll(ledger, self._room_bytes, self._enough_bytes, now)):
                 self._tuning.add(stretch)
             first, *others = self.limits.current(source, reading, now, has_moved=self.has_moved)
             self._mover.set_limits([first._replace(cache_bytes=self._tuning.cache_bytes(first.limit_bytes)), *others])
@@ -151,7 +153,10 @@ class Overflow:
             self._record(now)
 
     def _survey(self) -> None:
-        """It may have half of the room that there would be without it, and none that the next saves need."""
+        """Works out how much of the disk moved memory may take.
+
+        It may have half of the room that there would be without it, and none that the next saves need.
+        """
         assert self._mount
         ledger = self._ledger
         with contextlib.suppress(OSError):

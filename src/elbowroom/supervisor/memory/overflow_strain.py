@@ -25,6 +25,8 @@ _SLOWEST_FAULT_S = 0.005  # a fault reads ahead, and has to make room first
 
 
 class Strain:
+    """Keeps account of the time that the job loses to paging and to stops."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._points: list[tuple[float, int]] = []
@@ -39,8 +41,8 @@ class Strain:
     def cost_s(self, ledger: Ledger) -> float:
         return self._paging_s + ledger.stopped_ms / 1000
 
-    def look(self, ledger: Ledger, room_bytes: int, enough_bytes: int, now: float) -> Stretch | None:
-        """How the job has spent the time since the last look, once that is long enough to tell."""
+    def poll(self, ledger: Ledger, room_bytes: int, enough_bytes: int, now: float) -> Stretch | None:
+        """How the job has spent the time since the last poll, once that is long enough to tell."""
         since_s = now - self._costs[-1][0] if self._costs else _SPACING_S
         if since_s < _SPACING_S:
             return None
@@ -48,7 +50,7 @@ class Strain:
             self._points.append((now, ledger.disk_bytes))
             if len(self._points) > _KEPT_POINTS:
                 self._points, self._spacing_s = self._points[::2], 2 * self._spacing_s
-            self._look_ahead(ledger.disk_bytes, room_bytes)
+            self._warn_of_growth(ledger.disk_bytes, room_bytes)
         running_s = max(0.0, since_s - (ledger.stopped_ms - self._stopped_ms) / 1000)
         self._stopped_ms = ledger.stopped_ms
         stretch = self._measure(running_s)
@@ -85,8 +87,8 @@ class Strain:
                 f"With {format_size(enough_bytes)} of RAM it would run at full speed.",
             )
 
-    def _look_ahead(self, on_disk_bytes: int, room_bytes: int) -> None:
-        """Again each time that the time left has halved."""
+    def _warn_of_growth(self, on_disk_bytes: int, room_bytes: int) -> None:
+        """Warns of when the disk will be full, and again each time that the time left has halved."""
         rate = steady_rise(self._points)
         if rate and 1 < (left_s := room_bytes / rate) < self._told_left_s / 2:
             self._told_left_s = left_s

@@ -45,7 +45,10 @@ class Tuning:
             self._so_far = Stretch(0, 0, 0)
 
     def _size_cache(self, stretch: Stretch) -> None:
-        """Without swap the kernel cannot trade private pages for cached ones, however much more those are used."""
+        """Leaves more RAM to the page cache while the job is paging.
+
+        Without swap the kernel cannot trade private pages for cached ones, however much more those are used.
+        """
         if stretch.paging_s > _PAGING_SHARE * stretch.seconds:
             self._calm_s = 0.0
             self._cache_share = min(self._cache_share + _CACHE_STEP, _MOST_CACHE)

@@ -18,32 +18,34 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.part import JobEnd
     from elbowroom.supervisor.core.run import Run
     from elbowroom.supervisor.monitors.gpu_notices import GpuNotices
-    from elbowroom.supervisor.monitors.gpu_share import Board
+    from elbowroom.supervisor.monitors.gpu_share import HostShare
 
 _SAMPLE_S = 1.0
 _RECORD_ANYWAY_S = 300.0
 
 
 class Gpus(Part):
+    """Samples the cards, and records what the job's processes report about them."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self._sampler: threading.Thread | None = None
         self._cards: list[Card] = []
         self._reporters: dict[int, set[int]] = {}  # the processes that say they use each card, by its index
         self._recorded: dict[int, tuple[float, int]] = {}
-        self._board: Board | None = None
+        self._share: HostShare | None = None
         self._notices: GpuNotices | None = None
         self._checkpoint: str | None = None
-        self._last_error: GpuErrorRecord | None = None  # if it was over the journal's ration
+        self._last_error: GpuErrorRecord | None = None  # if it was over the journal's budget
 
     def tick(self, now: float) -> float:
         if not self._sampler:
             self._sampler = threading.Thread(target=self._sample_forever, name="gpu", daemon=True)
             self._sampler.start()
-        if not self._board:
+        if not self._share:
             return math.inf
-        self._board.forget_ended()
-        self._board.allow(self._share_bytes(self._board.held_bytes))
+        self._share.forget_ended()
+        self._share.allow(self._share_bytes(self._share.held_bytes))
         return _SAMPLE_S
 
     def on_record(self, record: Record) -> None:
@@ -67,20 +69,20 @@ class Gpus(Part):
             self._notices.sum_up()
 
     def on_switched_off(self) -> None:
-        if self._board:
-            self._board.allow(0)
+        if self._share:
+            self._share.allow(0)
 
     # The rescue
 
     def _join(self, pid: int) -> GpuJoinReply | None:
-        from elbowroom.supervisor.monitors.gpu_share import Board
+        from elbowroom.supervisor.monitors.gpu_share import HostShare
 
         if not self.run.options.gpu_overflow or self.run.options.observe:
             return None
-        self._board = self._board or Board(f"{self.run.socket_name}-gpu")
+        self._share = self._share or HostShare(f"{self.run.socket_name}-gpu")
         self.run.loop.tick_soon(self, self.tick(time.monotonic()))
-        slot = self._board.join(pid)
-        return {"board": self._board.path, "slot": slot, "wait_s": self.run.options.wait_s} if slot else None
+        slot = self._share.join(pid)
+        return {"board": self._share.path, "slot": slot, "wait_s": self.run.options.wait_s} if slot else None
 
     def _share_bytes(self, held_bytes: int) -> int:
         from elbowroom.limits.memory import find_memory
@@ -91,12 +93,15 @@ class Gpus(Part):
         return min(room_bytes, self.run.options.gpu_overflow or 0)
 
     def _as_record(self, fields: dict[str, Any], pid: int) -> dict[str, Any]:
-        """torch numbers only the cards that the job may use. The user is told the number that nvidia-smi shows."""
+        """Turns a process's report into a record.
+
+        torch numbers only the cards that the job may use. The user is told the number that nvidia-smi shows.
+        """
         uuid = fields.pop("uuid")
         if card := next((card for card in self._cards if card.uuid == uuid), None):
             fields["gpu"] = card.index
             self._reporters.setdefault(card.index, set()).add(pid)
-        share_bytes = self._board.share_bytes if self._board else None
+        share_bytes = self._share.share_bytes if self._share else None
         return {"k": fields.pop("type"), **fields, "pid": pid, "share_bytes": share_bytes}
 
     def _on_report(self, report: GpuJobRecord) -> None:
@@ -105,12 +110,15 @@ class Gpus(Part):
         self._notices = self._notices or GpuNotices(self.run)
         card = next((card for card in self._cards if card.index == report["gpu"]), None)
         free_bytes = card.total_bytes - card.used_bytes if card else None
-        self._notices.on_report(report, free_bytes, self._board.held_bytes if self._board else 0, self._checkpoint)
+        self._notices.on_report(report, free_bytes, self._share.held_bytes if self._share else 0, self._checkpoint)
 
     # The cards
 
     def _sample_forever(self) -> None:
-        """On a thread of its own, since NVML can be slow. It ends at once on a machine without a card."""
+        """Samples the cards.
+
+        On a thread of its own, since NVML can be slow. It ends at once on a machine without a card.
+        """
         time.sleep(_SAMPLE_S / 2)  # a short job need not pay for the import
         from elbowroom.limits.nvml import read_cards
 

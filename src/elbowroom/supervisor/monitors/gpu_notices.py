@@ -22,6 +22,8 @@ _SETTLING_STEPS = 12  # after a shortage is found to last, before its cost is wo
 
 @dataclass
 class _Process:
+    """What one process has reported, and what has been said about it."""
+
     reports: list[GpuJobRecord] = field(default_factory=list)
     recorded_at: float = 0.0
     roomy_lost_s: float = 0.0  # what had been lost when it was last at full speed
@@ -30,6 +32,8 @@ class _Process:
 
 
 class GpuNotices:
+    """Decides what to tell the user about the GPU's memory."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._processes: dict[int, _Process] = {}

@@ -17,7 +17,9 @@ def default_share_bytes(reading: MemoryReading, held_bytes: int, *, has_limit: b
     return max(0, left_bytes - min(8 * GIB, reading.limit_bytes // 10))
 
 
-class Board:
+class HostShare:
+    """The shared page on which the job's processes count the host RAM that they use."""
+
     def __init__(self, name: str) -> None:
         fd = libc.memory_file(name)
         os.fchmod(fd, 0o600)

@@ -17,6 +17,8 @@ _CPU_SHARE = 0.01
 
 
 class Stored(NamedTuple):
+    """What one of the mover's files holds."""
+
     disk_bytes: int
     span_bytes: int
     ram_bytes: int  # what it replaced: more than its span, where forks had each made a copy
@@ -47,8 +49,10 @@ class Accounts:
         self._count(mappings, self._gauge() or gauge)
 
     def count_if_due(self) -> None:
-        """Reads /proc without the lock, since a move must not wait for that, and drops the result if one came
-        between."""
+        """Counts the moved memory again, if it is time to.
+
+        Reads /proc without the lock, since a move must not wait for that, and drops the result if one came between.
+        """
         began, changes = time.monotonic(), self._changes
         if began < self._due or not self._files:
             return
@@ -86,13 +90,19 @@ class Accounts:
         gauge.highest_bytes = 0
 
     def finish(self) -> None:
-        """The job's processes are gone, so its highest use since the last count is all that there is to go by."""
+        """Makes the last count.
+
+        The job's processes are gone, so its highest use since the last count is all that there is to go by.
+        """
         gauge = self._gauge()
         if gauge and not gauge.pid:
             self._ledger.needed_bytes = max(self._ledger.needed_bytes, gauge.highest_bytes + self._ledger.moved_bytes)
 
 
 def _saved_bytes(stored: Stored, clean_bytes: list[int]) -> int:
-    """A later fork shares the file as it would have shared the RAM, so more mappings do not mean more saved."""
+    """The RAM that the moves have saved.
+
+    A later fork shares the file as it would have shared the RAM, so more mappings do not mean more saved.
+    """
     copies = stored.ram_bytes / stored.span_bytes
     return int(min(sum(clean_bytes), copies * min(stored.span_bytes, sum(clean_bytes))))

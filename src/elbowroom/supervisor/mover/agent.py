@@ -29,7 +29,10 @@ class Agent:
         self._channel: socket.socket | None = None
 
     def start(self) -> None:
-        """The other threads are parked first. If the mover dies in mid-order, they then wait until that is done."""
+        """Sets the borrowed thread to wait for orders.
+
+        The other threads are parked first. If the mover dies in mid-order, they then wait until that is done.
+        """
         process, name = self._process, os.urandom(16).hex().encode()
         for slot, thread in enumerate(process.threads):
             thread.take_over(self._memory, process.port, slot, process.port.serve if thread is self._thread else 0)
@@ -49,7 +52,7 @@ class Agent:
                     self._channel = channel
 
     def install_filter(self, holes_left: int) -> int | None:
-        """Comes before any `place`. Returns the listener, unless the process has the filter already."""
+        """Installs the seccomp filter, which has to come before any `place`. Returns its listener, if it is new."""
         listeners = self._order(Order(OrderKind.FILTER))
         self._write("holes_left", struct.pack("=q", holes_left))
         self._write("generation", struct.pack("=q", time.monotonic_ns()))

@@ -30,6 +30,8 @@ def seize(tid: int) -> Seized | None:
 
 
 class Brake:
+    """The C loop that reads the gauges, and stops the job when one passes its line."""
+
     def __init__(self, shared: SharedState, wake_fd: int) -> None:
         self._shared = shared
         self._watch = Watch.from_buffer(mmap.mmap(-1, ctypes.sizeof(Watch), mmap.MAP_PRIVATE))  # mostly never touched
@@ -41,7 +43,7 @@ class Brake:
         return list(self._watch.gauges[: self._watch.gauge_count])
 
     def set_limits(self, limits: Sequence[Limit]) -> None:
-        """Not while `wait` runs. A limit whose file has gone is left out."""
+        """Sets the limits to watch, except one whose file has gone. It must not be called while `wait` runs."""
         for gauge in self.gauges:
             if gauge.fd >= 0:
                 os.close(gauge.fd)

@@ -35,12 +35,15 @@ class Mover:
         shared.paging.mover_pid = self.pid
 
     def set_limits(self, limits: Sequence[Limit]) -> None:
-        """The first is the one on which `needed_bytes` is counted, unless another has stopped the job."""
+        """Sends the mover the limits to watch.
+
+        The first is the one on which `needed_bytes` is counted, unless another has stopped the job.
+        """
         if limits != self._limits and self._send({"limits": limits}):
             self._limits = limits
 
     def set_read_ahead(self, read_ahead: ReadAhead) -> None:
-        """A change stops the job for a moment."""
+        """Sets how far the kernel reads ahead in moved memory. A change stops the job for a moment."""
         if read_ahead != self.ledger.read_ahead:
             self.ledger.read_ahead = read_ahead
             if self.ledger.peak_disk_bytes:

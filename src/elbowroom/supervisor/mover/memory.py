@@ -33,6 +33,8 @@ _STATES = bytes(map(_state_of, range(256)))
 
 
 class Mapping(NamedTuple):
+    """One line of /proc/PID/maps, with what smaps adds to it."""
+
     start: int
     end: int
     access: bytes  # such as b"rw-p"
@@ -57,13 +59,16 @@ def _parse(line: bytes, *details: int | bytes) -> Mapping:
 
 
 def mappings(tid: int, containing: bytes) -> list[Mapping]:
-    """Those whose line has that text."""
+    """The mappings of a process whose line has that text."""
     with open(f"/proc/{tid}/maps", "rb", buffering=_BLOCK_BYTES) as lines:
         return [_parse(line[:-1], 0, 0, b"") for line in lines if containing in line]
 
 
 def detailed_mappings(tid: int) -> Iterator[Mapping]:
-    """The kernel walks every page for these, at about 6 ms a gigabyte. A protection key shows as the flag "pk"."""
+    """The mappings with their sizes and flags.
+
+    The kernel walks every page for these, at about 6 ms a gigabyte. A protection key shows as the flag "pk".
+    """
     with open(f"/proc/{tid}/smaps", "rb") as file:
         text = b""
         while block := file.read(_BLOCK_BYTES):
@@ -125,7 +130,10 @@ class ProcessMemory:
         return data
 
     def read_into(self, buffer: memoryview, address: int, *, is_shared: bool) -> None:
-        """The faster way pins each page, which gives the process its own copy of one that it shares with a fork."""
+        """Copies the process's memory into a buffer.
+
+        The faster way pins each page, which gives the process its own copy of one that it shares with a fork.
+        """
         if is_shared:
             _expect(os.preadv(self._fd, [buffer], address), len(buffer))
         else:

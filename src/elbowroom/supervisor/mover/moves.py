@@ -61,7 +61,7 @@ class Moves:
             return _SPARE_MAPPINGS * int(file.read())
 
     def move(self, gauge: Gauge, is_short: bool, before_release: Callable[[], None]) -> None:
-        """For the thread that has pulled the brake."""
+        """Stops the job, makes room if it is short, and lets it go on. The thread that pulled the brake calls it."""
         began, ledger = time.monotonic(), self.ledger
         stop = Stop(self.paging, self.brake.seized(), has_installed=self.raw_calls.is_in_use)
         try:
@@ -88,7 +88,10 @@ class Moves:
             ledger.longest_stop_ms = max(ledger.longest_stop_ms, stopped_ms)
 
     def _set_next_line(self, gauge: Gauge, before_bytes: int) -> None:
-        """A job that is still near the line may use half of what was freed, or else half of its room."""
+        """Sets the use at which the job is next stopped.
+
+        A job that is still near the line may use half of what was freed, or else half of its room.
+        """
         used_bytes = self.brake.read(gauge)
         gauge.highest_bytes = gauge.pace_bytes = 0
         freed_bytes = before_bytes - used_bytes
@@ -102,11 +105,16 @@ class Moves:
 
 
 def _danger_bytes(gauge: Gauge) -> int:
-    """Below this use, a move is only made to give the page cache more room."""
+    """The use from which the job may be killed.
+
+    Below this use, a move is only made to give the page cache more room.
+    """
     return gauge.limit_bytes - margin_bytes(gauge.limit_bytes) - gauge.ahead_bytes
 
 
 class _Move:
+    """One stop of the job: its survey of the memory, and what it then puts on disk."""
+
     def __init__(self, moves: Moves, stop: Stop, gauge: Gauge, began: float) -> None:
         self._moves, self._gauge, self._began = moves, gauge, began
         self._processes = list(stop.processes.values())
@@ -218,16 +226,23 @@ class _Move:
             if has_enough:
                 return
             group = groups.popleft()
-            must_share = group[0] in in_use
-            if must_share and len(group) == 1:
-                continue
-            if group := self._movable(group, room_bytes - transfer.unfinished_bytes):
-                trim(group)
-                unlike = transfer.begin(group, must_share=must_share)
-                self._note_tried(window for window in group if window not in unlike)
-                groups.extendleft([unlike] if unlike else [])
+            unlike = self._begin(group, room_bytes - transfer.unfinished_bytes, must_share=group[0] in in_use)
+            if unlike:
+                groups.appendleft(unlike)
         while transfer.finish_oldest():
             pass
+
+    def _begin(self, group: list[Window], room_bytes: int, *, must_share: bool) -> list[Window]:
+        """Begins to copy a group. Returns those of its windows that hold other data than the first."""
+        if must_share and len(group) == 1:
+            return []
+        movable = self._movable(group, room_bytes)
+        if not movable:
+            return []
+        trim(movable)
+        unlike = self._transfer.begin(movable, must_share=must_share)
+        self._note_tried(window for window in movable if window not in unlike)
+        return unlike
 
     def _note_tried(self, windows: Iterable[Window]) -> None:
         for window in windows:
@@ -256,7 +271,7 @@ class _Move:
         self._note_tried(pinned)
 
     def _agent_of(self, process: Process) -> Agent | None:
-        """None once the process has an obstacle."""
+        """The agent that carries out orders in a process; None once the process has an obstacle."""
         if process not in self._agents and not process.obstacle:
             self._agents[process] = agent = Agent(process)
             try:

@@ -47,7 +47,10 @@ class Devices:
 
 
 def _has_requests(tid: int, ring_fd: int) -> bool:
-    """Such a request may complete, and write its data, between the copy and the swap."""
+    """Whether asynchronous I/O is under way.
+
+    Such a request may complete, and write its data, between the copy and the swap.
+    """
     with open(f"/proc/{tid}/fdinfo/{ring_fd}") as file:
         text = file.read()
     counts = re.findall(r"^(?:SqHead|CqTail):\s+(\d+)", text, re.MULTILINE)
@@ -71,15 +74,17 @@ def _merged(windows: Iterable[Window]) -> list[Range]:
 
 
 def can_kernel_tell(folder: str) -> bool:
-    """Tries it on pages of our own. process_vm_readv pins what it reads, and is kept at it by a target that is on
-    disk."""
+    """Whether this kernel shows which pages are pinned.
+
+    Tries it on pages of our own. process_vm_readv pins what it reads, and is kept at it by a target that is on disk.
+    """
     with contextlib.suppress(OSError):
         return any(_forks_copy_pinned_pages(folder) for _ in range(_TEST_TRIES))
     return False
 
 
 def _forks_copy_pinned_pages(folder: str) -> bool:
-    """False also when the read was over before the fork."""
+    """Whether a fork got its own copy of a pinned page. False also when the read was over before the fork."""
     size_bytes = _TEST_PAGES * PAGE
     source = mmap.mmap(-1, size_bytes + PAGE, mmap.MAP_PRIVATE)  # its last page is not read, and must come out shared
     source.write(b"s" * len(source))

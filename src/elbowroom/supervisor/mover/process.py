@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from elbowroom.protocol.shared_state import SharedState
     from elbowroom.supervisor.mover.moves import Moves
 
-_LOOK_S = 0.5
+_POLL_S = 0.5
 
 
 def serve(supervisor: socket.socket, shared: SharedState, ledger: Ledger, folder: str, limits: Sequence[Limit]) -> None:
@@ -37,8 +37,8 @@ def serve(supervisor: socket.socket, shared: SharedState, ledger: Ledger, folder
         watcher.tell(message)
     else:  # the supervisor was killed, and the job may go on for days
         while shared.paging.ports():
-            watcher.look()
-            time.sleep(_LOOK_S)
+            watcher.poll()
+            time.sleep(_POLL_S)
     watcher.finish()
     supervisor.close()
     if watcher.moves:
@@ -60,10 +60,10 @@ def _leave_supervisor(kept_fd: int) -> None:
 
 
 def _receive(supervisor: socket.socket, watcher: _Watcher) -> dict[str, object]:
-    """Empty once the supervisor is gone."""
+    """The supervisor's next message; empty once the supervisor is gone."""
     while True:
-        watcher.look()
-        if select.select([supervisor], [], [], _LOOK_S if watcher.moves else 4 * _LOOK_S)[0]:
+        watcher.poll()
+        if select.select([supervisor], [], [], _POLL_S if watcher.moves else 4 * _LOOK_S)[0]:
             return dict(json.loads(supervisor.recv(MESSAGE_BYTES) or "{}"))
 
 
@@ -88,7 +88,7 @@ class _Watcher:
         self._messages.append(message)
         os.write(self._waker_fd, b"!")
 
-    def look(self) -> None:
+    def poll(self) -> None:
         if self.moves:
             self.moves.accounts.count_if_due()
 

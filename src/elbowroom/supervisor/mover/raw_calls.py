@@ -28,6 +28,8 @@ _SEIZE_TRIES = 50
 
 
 class _Question(NamedTuple):
+    """A system call that the filter has stopped, and that waits for an answer."""
+
     listener: int
     id: int
     tid: int
@@ -61,6 +63,8 @@ class _Layout(NamedTuple):
 
 
 class RawCalls:
+    """Answers the system calls that the filter stops, so that dropped pages of moved memory read as zeros."""
+
     def __init__(self) -> None:
         self._listeners: set[int] = set()
         self._readable = select.epoll()
@@ -112,7 +116,10 @@ class RawCalls:
             question.answer()
 
     def _layout_for(self, question: _Question) -> _Layout:
-        """Reading a large process's mappings takes milliseconds, and glibc may ask thousands of times a second."""
+        """Where a process has moved memory, from a cache.
+
+        Reading a large process's mappings takes milliseconds, and glibc may ask thousands of times a second.
+        """
         tid, now = question.tid, time.monotonic()
         pid = self._process_of(tid)
         known = self._layouts.get(pid)
@@ -134,14 +141,19 @@ class RawCalls:
         return layout
 
     def _process_of(self, tid: int) -> int:
-        """Every thread asks once as it ends, and nothing waits for that, so a new one has to be answered quickly
-        too."""
+        """The process that a thread belongs to.
+
+        Every thread asks once as it ends, and nothing waits for that, so a new one has to be answered quickly too.
+        """
         with open(f"/proc/{tid}/status", "rb", buffering=0) as file:
             return int(file.read(512).partition(b"\nTgid:")[2].split()[0])
 
 
 def _have_redone(question: _Question, port_address: int | None) -> None:
-    """Runs on a thread of its own, whose end lets the job's thread go in any case."""
+    """Has the job's thread redo its call through the library.
+
+    Runs on a thread of its own, whose end lets the job's thread go in any case.
+    """
     for _ in range(_SEIZE_TRIES if port_address else 0):
         if not question.is_open():
             return

@@ -99,13 +99,18 @@ class Registers(ABC):
         """Points the thread at a stub, and leaves this object as it is."""
 
     def save_vectors(self) -> None:  # noqa: B027
-        """Called before the thread runs a detour, on a machine whose stub does not save these registers."""
+        """Saves the vector registers.
+
+        Called before the thread runs a detour, on a machine whose stub does not save these registers.
+        """
 
     def restore_vectors(self) -> None:  # noqa: B027
         """The reverse of `save_vectors`."""
 
 
 class _X86(Registers):
+    """The registers of a stopped thread on x86-64."""
+
     COUNT, PC, SP, SIGN, FRAME, FRAME_BYTES = 27, 16, 19, 3, 5, 256
     CLOSE = 3
     _RBX, _R11, _R10, _R9, _R8, _RAX, _RCX, _RDX, _RSI, _RDI, _NUMBER = range(5, 16)

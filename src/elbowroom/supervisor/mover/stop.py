@@ -45,7 +45,10 @@ class Stop:
         self._refusals: dict[int, int] = {}
 
     def complete(self, timeout_s: float) -> None:
-        """Goes on until a round finds nothing new, since a thread that is not yet stopped can start another."""
+        """Stops every thread of the job.
+
+        Goes on until a round finds nothing new, since a thread that is not yet stopped can start another.
+        """
         deadline = time.monotonic() + timeout_s
         self._find_announced()
         self._seize_threads()
@@ -71,7 +74,7 @@ class Stop:
         return any(added)
 
     def _find_children(self) -> bool:
-        """Finds those that a raw fork made, and those that are still starting."""
+        """Finds the processes that a raw fork made, and those that are still starting."""
         has_found = False
         for parent in list(self.processes.values()):
             for pid in _children(parent):
@@ -84,7 +87,7 @@ class Stop:
         return has_found
 
     def _seize_threads(self) -> bool:
-        """Whether there was one that is still worth waiting for."""
+        """Asks the job's threads to stop. Returns whether one is still worth waiting for."""
         has_more = False
         for tid in [tid for pid in self.processes for tid in _living_threads(pid, self._threads)]:
             if tid in self._threads or self._refusals.get(tid, 0) >= _SEIZE_TRIES:
@@ -110,7 +113,10 @@ class Stop:
         return True
 
     def _finish_remaps(self) -> None:
-        """Where several threads grow buffers, one of them is nearly always in the middle of an mremap."""
+        """Lets threads that are inside an mremap finish it.
+
+        Where several threads grow buffers, one of them is nearly always in the middle of an mremap.
+        """
         deadline = time.monotonic() + _REMAP_S
         for process in self.processes.values():
             for tid in _remapping(process):
@@ -201,7 +207,10 @@ def _children(process: Process) -> list[int]:
 
 
 def _shares_memory(pid: int, parent: Process) -> bool:
-    """Writes a word into the parent's port, and looks for it in the child's. Docker forbids kcmp, which would tell."""
+    """Whether a child shares its parent's memory.
+
+    Writes a word into the parent's port, and looks for it in the child's. Docker forbids kcmp, which would tell.
+    """
     if not read_port(pid, parent.port_address):
         return False
     word = os.urandom(8).hex().encode()

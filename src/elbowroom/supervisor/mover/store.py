@@ -26,7 +26,7 @@ class Origins:
         self._fds: dict[tuple[int, int], int] = {}
 
     def open(self, tid: int, mapping: Mapping) -> int | None:
-        """None for a file that has been deleted or replaced, and for a device."""
+        """Opens the job's own file behind a mapping. Returns None for a device, or a file that is gone."""
         try:
             fd = os.open(b"/proc/%d/root%s" % (tid, mapping.path), libc.O_PATH)
         except OSError:
@@ -39,7 +39,7 @@ class Origins:
         return self._fds[identity] if is_right else None
 
     def named_in(self, moved_name: bytes) -> int | None:
-        """None where another mover holds the file."""
+        """The job's own file that a moved mapping names; None where another mover holds it."""
         pid, fd, inode, _ = moved_name.split(b"-")
         if not int(pid):
             return ANONYMOUS
@@ -47,7 +47,7 @@ class Origins:
         return int(fd) if is_held and int(pid) == os.getpid() else None
 
     def keep_only(self, moved_names: Collection[bytes]) -> None:
-        """Lets go of the others, or a file that the job deletes would keep its room."""
+        """Closes the files that no mapping needs, or a file that the job deletes would keep its room."""
         in_use = {self.named_in(name) for name in moved_names} if self._fds else set()
         for identity, fd in list(self._fds.items()):
             if fd not in in_use:
@@ -80,7 +80,10 @@ class MemoryFile:
             data, offset = data[count:], offset + count
 
     def sync(self) -> None:
-        """Comes before the file is mapped: a write that failed later would show only as wrong bytes."""
+        """Waits until the file is on the disk.
+
+        Comes before the file is mapped: a write that failed later would show only as wrong bytes.
+        """
         os.fdatasync(self.fd)
 
     def close(self) -> None:
@@ -88,7 +91,7 @@ class MemoryFile:
 
 
 def _runs_of_data(data: memoryview) -> list[tuple[int, int]]:
-    """Blocks of zeros stay holes."""
+    """The ranges that are not all zeros. Blocks of zeros stay holes."""
     runs: list[tuple[int, int]] = []
     address, zeros = libc.address_of(data), libc.address_of(_ZEROS)
     for start in range(0, len(data), _BLOCK_BYTES):

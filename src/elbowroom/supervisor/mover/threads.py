@@ -54,12 +54,15 @@ class Thread:
         return self.is_stopped or self.is_gone
 
     def notice_if_zombie(self) -> None:
-        """A main thread that ends before the others is not reported."""
+        """Notes that the thread has ended. A main thread that ends before the others is not reported."""
         fields = stat_fields(self.tid)
         self.is_gone |= not fields or fields[STATE] in (b"Z", b"X")
 
     def _next_stop(self) -> int | None:
-        """The stop is left unclaimed, so a signal that it holds is still delivered if the mover dies."""
+        """The thread's next stop, if there is one.
+
+        The stop is left unclaimed, so a signal that it holds is still delivered if the mover dies.
+        """
         try:
             change = os.waitid(os.P_PID, self.tid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT | _ANY_THREAD)
             if not change or change.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED):
@@ -71,7 +74,10 @@ class Thread:
         return None
 
     def _has_stopped(self) -> bool:
-        """A signal that came first is delivered, and the thread then stops at the start of its handler."""
+        """Takes in a stop, and says whether it is the wanted one.
+
+        A signal that came first is delivered, and the thread then stops at the start of its handler.
+        """
         status = self._next_stop()
         if status is None or status >> 8:
             return status is not None
@@ -82,7 +88,10 @@ class Thread:
         return False
 
     def _mend_call(self) -> None:
-        """Most calls restart by themselves. Those that can time out, such as epoll_wait, fail with EINTR instead."""
+        """Restarts a call that the stop made fail.
+
+        Most calls restart by themselves. Those that can time out, such as epoll_wait, fail with EINTR instead.
+        """
         registers, call = self.registers, self.registers.call
         if not call or registers.is_interrupted or call.result != -errno.EINTR or call.number == registers.CLOSE:
             return
@@ -102,7 +111,10 @@ class Thread:
         return int.from_bytes(answer.raw[:8], "little")
 
     def _leave_rseq_section(self, memory: ProcessMemory) -> None:
-        """The kernel restarts such a section when it is interrupted, but would not see that from a stub."""
+        """Takes the thread out of a restartable sequence.
+
+        The kernel restarts such a section when it is interrupted, but would not see that from a stub.
+        """
         address = self.rseq_address()
         section = int.from_bytes(memory.read(address + 8, 8), "little") if address else 0
         if section:
@@ -209,8 +221,10 @@ class Thread:
         return True
 
     def finish_short_call(self, memory: ProcessMemory, port: Port) -> None:
-        """A stop ends a long transfer early, as a signal does. The library does the rest, unless a signal has come
-        too."""
+        """Completes a call that the stop cut short.
+
+        A stop ends a long transfer early, as a signal does. The library does the rest, unless a signal has come too.
+        """
         registers, call = self.registers, self.registers.call
         if not call or registers.is_interrupted or call.result <= 0 or self._has_signal_waiting():
             return
@@ -226,7 +240,7 @@ class Thread:
         return bool((own | shared) & caught & ~self._read_mask())
 
     def release(self) -> None:
-        """One that never stopped is let go when its tracer ends."""
+        """Lets the thread go on. One that never stopped is let go when its tracer ends."""
         if not self.poll() or self.is_gone:
             return
         with contextlib.suppress(OSError):

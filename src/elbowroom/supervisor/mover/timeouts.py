@@ -18,6 +18,8 @@ _MOST_WAITS = 1 << 15
 
 
 class _Timeout(NamedTuple):
+    """Where a system call keeps its timeout."""
+
     argument: int
     is_timespec: bool  # or else milliseconds
     result: int
@@ -35,6 +37,8 @@ else:
 
 
 class _Wait(NamedTuple):
+    """A waiting call that a stop has interrupted."""
+
     identity: list[int]
     deadline: float
     sleeps: int  # how often its thread had slept when it was let go
@@ -73,7 +77,7 @@ def _sleeps(tid: int) -> int:
 
 
 def _timeout_s(tid: int, call: Call) -> float:
-    """0 or less where there is none, or it cannot be learned."""
+    """The call's timeout; 0 or less where there is none, or it cannot be learned."""
     timeout = _TIMEOUTS.get(call.number)
     with contextlib.suppress(OSError, KeyError):
         if not timeout:
@@ -87,7 +91,7 @@ def _timeout_s(tid: int, call: Call) -> float:
 
 
 def _socket_timeout_s(pid: int, fd: int) -> float:
-    """The longer of its two, so that neither ends early. Docker's default profile forbids the look."""
+    """The longer of a socket's two timeouts, so that neither ends early. Docker's profile hides them."""
     copy = libc.copy_descriptor(pid, fd)
     try:
         connection = socket.socket(fileno=copy)

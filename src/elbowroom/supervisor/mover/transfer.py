@@ -27,6 +27,8 @@ class DiskIsFull(Exception):
 
 
 class _Copy(NamedTuple):
+    """A file that is being written, and the windows that it will replace."""
+
     file: MemoryFile
     users: list[tuple[Window, list[Range]]]  # each with the pages in which it differs from the file
 
@@ -99,7 +101,10 @@ class Transfer:
         return True
 
     def _differences(self, window: Window, data: memoryview) -> list[Range] | None:
-        """None where it would keep more than half of its pages, or take more RAM than it has to itself now."""
+        """The pages in which a window differs from the file.
+
+        None where it would keep more than half of its pages, or take more RAM than it has to itself now.
+        """
         if not _looks_like(window, data) or not self._read(window, self._other_data[: len(data)]):
             return None
         one, other = libc.address_of(data), libc.address_of(self._other_data)
@@ -123,7 +128,7 @@ class Transfer:
         raise DiskIsFull
 
     def finish_oldest(self) -> bool:
-        """False when there is none."""
+        """Syncs the oldest file and maps it in place. Returns False when there is none."""
         if not self._copies:
             return False
         copy = self._copies.popleft()
@@ -162,8 +167,11 @@ class Transfer:
 
 
 def _take_shared_pages(first: Window, others: list[Window], data: memoryview) -> bool:
-    """Where the first has a page of its own and others still share the original, puts that in the file. Otherwise each
-    of them would have to keep a copy. Returns whether there was any."""
+    """Prefers the pages that forks share.
+
+    Where the first has a page of its own and others still share the original, puts that in the file. Otherwise each of
+    them would have to keep a copy. Returns whether there was any.
+    """
     lacking = unshared = ~_bits_of_shared(first)
     for window in others:
         assert window.process.memory
@@ -182,7 +190,10 @@ def _bits_of_shared(window: Window) -> int:
 
 
 def _looks_like(window: Window, data: memoryview) -> bool:
-    """Compares a few pages, since fifty workers with different data would otherwise each be read fifty times."""
+    """Whether a window may hold the same data.
+
+    Compares a few pages, since fifty workers with different data would otherwise each be read fifty times.
+    """
     assert window.process.memory
     pages = len(data) // PAGE
     offsets = {(2 * sample + 1) * pages // (2 * _SAMPLES) * PAGE for sample in range(_SAMPLES)}

@@ -22,7 +22,10 @@ _SURVEY_BYTES = 256 * MIB
 
 
 def window_bytes(limit_bytes: int) -> int:
-    """Large windows are written and read back faster, and take fewer mappings. A few must fit in the margin."""
+    """The size of a window under that limit.
+
+    Large windows are written and read back faster, and take fewer mappings. A few must fit in the margin.
+    """
     return min(max(1 << (limit_bytes // 128).bit_length() >> 1, 2 * MIB), 32 * MIB)
 
 
@@ -113,7 +116,10 @@ def _without(start: int, end: int, holes: list[tuple[int, int]]) -> Iterator[tup
 
 
 def _cut_up(process: Process, mapping: Mapping, origin: int, start: int, end: int, size_bytes: int) -> Iterator[Window]:
-    """Ends once it has found all private pages, since a mapping can be terabytes of nothing."""
+    """Cuts a mapping into windows.
+
+    Ends once it has found all private pages, since a mapping can be terabytes of nothing.
+    """
     assert process.memory
     marks = sum(_MARKS.get(flag, 0) for flag in mapping.flags.split())
     unfound_pages = mapping.anonymous_bytes // PAGE
@@ -156,6 +162,8 @@ def trim(group: list[Window]) -> None:
 
 
 class _Use(NamedTuple):
+    """What is known of a window's use."""
+
     since: int | None  # the move at which it was first seen in RAM; None while it is on disk
     returns: int  # how often it has been moved, or found pinned
 
@@ -172,7 +180,10 @@ class Ranking:
         self._size_bytes = 0
 
     def coldest_first(self, windows: Iterable[Window], size_bytes: int) -> list[list[Window]]:
-        """Forks have the same data at the same address, and RAM is freed only once all of them let go: so in groups."""
+        """The windows in the order in which to move them.
+
+        Forks have the same data at the same address, and RAM is freed only once all of them let go: so in groups.
+        """
         self._move += 1
         self._size_bytes = size_bytes
         groups: dict[tuple[int, ...], list[Window]] = {}
