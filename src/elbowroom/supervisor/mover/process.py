@@ -63,7 +63,7 @@ def _receive(supervisor: socket.socket, watcher: _Watcher) -> dict[str, object]:
     """The supervisor's next message; empty once the supervisor is gone."""
     while True:
         watcher.poll()
-        if select.select([supervisor], [], [], _POLL_S if watcher.moves else 4 * _LOOK_S)[0]:
+        if select.select([supervisor], [], [], _POLL_S if watcher.moves else 4 * _POLL_S)[0]:
             return dict(json.loads(supervisor.recv(MESSAGE_BYTES) or "{}"))
 
 
