@@ -5,7 +5,7 @@ import re
 
 _WIDEST_LINE = 150  # and "elbowroom: " before it
 _WIDEST_WORD = 30  # a longer one is a path, which no break would shorten
-_WORD = re.compile(r"""(?:'[^']*'(?:"'"'[^']*')*|`[^`]*`|\S)\S*""")  # what is quoted stays in one piece
+_WORD = r"""(?:'[^']*'(?:"'"'[^']*')*|`[^`]*`|\S)\S*"""  # what is quoted stays in one piece
 
 
 def printable(text: str) -> str:
@@ -27,9 +27,11 @@ def folded(text: str) -> list[str]:
 
 
 def _fold_at(text: str) -> int | None:
+    if len(text) <= _WIDEST_LINE:
+        return None
     ends: list[tuple[int, int]] = []  # how good a place it is, and where
     width = 0
-    for word in _WORD.finditer(text) if len(text) > _WIDEST_LINE else ():
+    for word in re.finditer(_WORD, text):
         width += min(len(word[0]), _WIDEST_WORD) + 1
         if width > _WIDEST_LINE and ends:
             return max(ends)[1]

@@ -1,15 +1,19 @@
 """The command line. Each command is a module with `add_arguments(parser)` and `run(args) -> int`."""
 
-import argparse
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from elbowroom import __version__
 from elbowroom.errors import ElbowroomError, UsageError
 from elbowroom.text import folded
+
+if TYPE_CHECKING:
+    import argparse
 
 # What each command does, and an example of it.
 COMMANDS = {
@@ -29,13 +33,15 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see {self.prog} --help)")
-
-
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = _Parser(
+    """The parser for one command, which alone is imported; for any other word, one that only lists the commands."""
+    import argparse
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise UsageError(f"{message} (see {self.prog} --help)")
+
+    parser = Parser(
         prog="elbowroom",
         description="Keeps training jobs alive when a disk, /dev/shm or RAM fills up, and says what really happened.",
         epilog="example: elbowroom run -- python train.py",
@@ -43,10 +49,11 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"elbowroom {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, (summary, arguments) in COMMANDS.items():
+    for name in [chosen] if chosen and chosen in COMMANDS else COMMANDS:
+        summary, arguments = COMMANDS[name]
         example = f"example: elbowroom {name} {arguments}"
         command = commands.add_parser(name, help=summary, description=summary, epilog=example, allow_abbrev=False)
-        if name == chosen:  # only the command in use is imported, which keeps start-up short
+        if name == chosen:
             module = import_module(f"elbowroom.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(handler=module.run)
@@ -67,20 +74,29 @@ def _refuse_unknown(arguments: list[str]) -> NoReturn:
     raise UsageError(f"{arguments[0]} is not one of its commands; {advice}")
 
 
+def _dispatch(arguments: list[str]) -> int:
+    if arguments[:2] == ["run", "--"]:  # there is no flag to parse, and argparse would add a tenth to the start-up
+        from elbowroom.cli.run import run_job
+
+        return run_job(arguments[2:], flags={})
+    if not arguments or arguments == ["help"]:
+        _parser(None).print_help()
+        return 0
+    if arguments[0] == "help":
+        arguments = [arguments[1], "--help"]
+    if arguments[0] not in COMMANDS and (arguments[0] == "--" or not arguments[0].startswith("-")):
+        _refuse_unknown(arguments)
+    args = _parser(arguments[0]).parse_args(arguments)
+    exit_code: int = args.handler(args)
+    return exit_code
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     try:
-        if not arguments or arguments == ["help"]:
-            _parser(None).print_help()
-            return 0
-        if arguments[0] == "help":
-            arguments = [*arguments[1:2], "--help"]
-        if arguments[0] not in COMMANDS and (arguments[0] == "--" or not arguments[0].startswith("-")):
-            _refuse_unknown(arguments)
-        args = _parser(arguments[0]).parse_args(arguments)
-        exit_code: int = args.handler(args)
+        exit_code = _dispatch(arguments)
         if sys.stdout:
             sys.stdout.flush()
         return exit_code

@@ -248,8 +248,8 @@ def _place_as_json(survey: Survey, place: Place) -> dict[str, Any]:
         "writable": place.writable,
         "mount": place.mount.point,
         "fstype": place.mount.fstype,
-        **(asdict(place.room) if place.room else room),
-        "quota": "unknown" if place.quota_unknown else place.quota and asdict(place.quota),
+        **(place.room._asdict() if place.room else room),
+        "quota": "unknown" if place.quota_unknown else place.quota and place.quota._asdict(),
         "available_bytes": (survey.usable(place) or (None,))[0],
         "unknown": place.room_unknown or place.quota_unknown,
     }

@@ -1,13 +1,21 @@
 """`elbowroom run`."""
 
-import argparse
+from __future__ import annotations
+
+import gc
 import sys
+from typing import TYPE_CHECKING
 
 from elbowroom.errors import UsageError
 from elbowroom.supervisor.options import OPTIONS, resolve_options
 
+if TYPE_CHECKING:
+    import argparse
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    import argparse
+
     parser.usage = "%(prog)s [options] -- COMMAND..."
     parser.description = f"{parser.description}. Each option can also be set as a variable, such as ELBOWROOM_WAIT."
     add = parser.add_argument
@@ -21,13 +29,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    return run_job(command, vars(args))
+
+
+def run_job(command: list[str], flags: dict[str, object]) -> int:
     if not command:
         raise UsageError("no command to run; try: elbowroom run -- python train.py")
-    options = resolve_options(vars(args))
+    options = resolve_options(flags)
     if sys.platform != "linux":
         from elbowroom.supervisor.entry.watch_only import run_watched
 
         return run_watched(command, options)
+    gc.disable()  # imports leave next to no garbage, so collecting among them or going over them later is wasted
     from elbowroom.supervisor.entry.run import run_guarded
 
-    run_guarded(command, options, given_flags={flag for flag, value in vars(args).items() if value})
+    gc.freeze()
+    gc.enable()
+    run_guarded(command, options, given_flags={flag for flag, value in flags.items() if value})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -18,13 +17,13 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-@dataclass(frozen=True)
 class Journal:
     """What one supervisor recorded."""
 
-    records: list[declared.Record]
-    path: Path | None = None
-    has_gaps: bool = False  # `read_journal` had to skip a whole line
+    def __init__(self, records: list[declared.Record], path: Path | None = None, has_gaps: bool = False) -> None:
+        self.records = records
+        self.path = path
+        self.has_gaps = has_gaps  # `read_journal` had to skip a whole line
 
     @cached_property
     def _by_kind(self) -> dict[str, list[declared.Record]]:

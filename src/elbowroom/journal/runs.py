@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 import zlib
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,13 +28,29 @@ _ALWAYS_KEPT_S = 86400  # so that a sweep of a thousand short runs can still be 
 def home() -> Path:
     if chosen := os.environ.get("ELBOWROOM_HOME"):
         return Path(os.path.expanduser(chosen)).absolute()
-    import platformdirs
-
-    with contextlib.suppress(RuntimeError):
-        if (usual := Path(platformdirs.user_state_dir("elbowroom", appauthor=False))).is_absolute():
-            return usual
+    if (usual := Path(_state_folder(), "elbowroom")).is_absolute():
+        return usual
     # No HOME and no passwd entry. Docker sets HOME=/ for such a user, whose records then go to a spare home.
     return Path("/.local/state/elbowroom")
+
+
+def _state_folder() -> str:
+    """The user's folder for programs' state. On Linux it is spelled out, since platformdirs takes long to import."""
+    if sys.platform != "linux":
+        import platformdirs
+
+        return platformdirs.user_state_dir()
+    chosen = os.environ.get("XDG_STATE_HOME", "")
+    if os.path.isabs(chosen):
+        return chosen
+    if os.path.isabs(os.environ.get("HOME", "")):
+        return os.path.expanduser("~/.local/state")
+    import pwd
+
+    try:
+        return os.path.join(pwd.getpwuid(os.getuid()).pw_dir, ".local/state")
+    except KeyError:
+        return ""
 
 
 def temporary_folders() -> list[Path]:
@@ -86,10 +102,12 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
-@dataclass(frozen=True)
 class StoredRun:
-    id: str
-    folder: Path
+    """A run's folder of journals, which are read when they are first needed."""
+
+    def __init__(self, run_id: str, folder: Path) -> None:
+        self.id = run_id
+        self.folder = folder
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -171,16 +189,22 @@ def _unlisted(run_id: str) -> list[StoredRun]:
 
 def prune(folder: Path) -> None:
     """Deletes the records of ended runs beyond the newest KEPT_RUNS, and those older than KEPT_DAYS."""
-    now = time.time()
+    now, runs_folder = time.time(), folder / "runs"
     ages = []
-    for run in _runs_in(folder):
+    for run_id in names_in(runs_folder):
         with contextlib.suppress(OSError):
-            ages.append((now - run.folder.stat().st_mtime, run))
-    for position, (age, run) in enumerate(sorted(ages, key=lambda pair: pair[0])):
+            ages.append((now - os.stat(f"{runs_folder}/{run_id}").st_mtime, run_id))
+    for position, (age_s, run_id) in enumerate(sorted(ages)):
         allowed_s = KEPT_DAYS * 86400 if position < KEPT_RUNS else _ALWAYS_KEPT_S
-        with contextlib.suppress(OSError):
-            if age > allowed_s and all(now - p.stat().st_mtime > allowed_s for p in run.paths) and not run.is_live:
-                for name in names_in(run.folder):
-                    if name.endswith((".jsonl", *SIDE_FILES)):
-                        (run.folder / name).unlink()
-                run.folder.rmdir()
+        if age_s > allowed_s:
+            with contextlib.suppress(OSError):
+                _delete_if_ended(StoredRun(run_id, runs_folder / run_id), before=now - allowed_s)
+
+
+def _delete_if_ended(run: StoredRun, before: float) -> None:
+    if any(path.stat().st_mtime >= before for path in run.paths) or run.is_live:
+        return
+    for name in names_in(run.folder):
+        if name.endswith((".jsonl", *SIDE_FILES)):
+            (run.folder / name).unlink()
+    run.folder.rmdir()

@@ -19,11 +19,20 @@ _PATTERNS = (
     r"()(?<![a-z0-9])(?:hf_[a-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|dapi|AIza|wandb_v1_)[\w-]{16,}"
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.[\w.-]+)",
 )
-_CLUE = r"token|secret|pass|pw|pat|auth|sig|dsn|key|cred|cookie|hook|notify|login|bearer|://|hf_|gh._|sk-|xox|dapi|aiza|a[ks]ia|eyj|wandb_"
+# Every match of the patterns holds one of these. Most commands have none, and are spared the time to compile them.
+_CLUES = (
+    "token secret pass pw pat auth sig dsn key cred cookie hook notify login bearer :// "
+    "hf_ ghp_ gho_ ghu_ ghs_ ghr_ sk- xox dapi aiza akia asia eyj wandb_"
+)
+
+
+def _has_clue(text: str) -> bool:
+    lowered = text.lower()
+    return any(clue in lowered for clue in _CLUES.split())
 
 
 def redact(text: str) -> str:
-    if re.search(_CLUE, text.lower()):  # spares most commands the time to compile the patterns
+    if _has_clue(text):
         for pattern in _PATTERNS:
             text = re.sub(pattern, rf"\g<1>{HIDDEN}", text, flags=re.IGNORECASE)
     return text
@@ -48,6 +57,6 @@ def _redact_argument(argument: str, before: str) -> str:
 
 
 def _names_secret(word: str) -> bool:
-    if not re.search(_CLUE, word.lower()):
+    if not _has_clue(word):
         return False
     return word == "login" or bool(re.fullmatch(rf"[+\w.-]*?{_NAME}[\w.-]*", word, re.IGNORECASE))

@@ -5,11 +5,10 @@ import os
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     name: str
     path: str  # absolute; it need not exist
     variable: str  # set this to move the cache

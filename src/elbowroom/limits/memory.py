@@ -1,25 +1,17 @@
 """The memory limit that really binds a process: the least over its cgroup and its ancestors, or the host's."""
 
 import os
-import re
 import sys
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from elbowroom.limits.mounts import read_mounts
 from elbowroom.text import is_within
 
 MemoryKind = Literal["cgroup-v1", "cgroup-v2", "host"]
 
-# Only the fields that are used, since the files are read several times a second.
-_FIELD = re.compile(
-    r"\n(Mem\w+|Cached|AnonPages|Shmem|SwapFree|SReclaimable|oom_kill|hier\w+|kernel\w*|slab_\w+|pagetables|sock"
-    r"|(?:total_)?(?:anon|rss|shmem|swap|unevictable|(?:in)?active_anon)):? +(\d+)"
-)
 
-
-@dataclass(frozen=True)
-class MemoryReading:
+class MemoryReading(NamedTuple):
     limit_bytes: int
     used_bytes: int  # what cannot be reclaimed; page cache is left out, since a healthy job fills its limit with it
     anon_bytes: int
@@ -86,11 +78,11 @@ class MemorySource:
         )
 
     def gauge(self) -> tuple[str, dict[str, int]]:
-        """A file, and how many bytes of headroom each unit of up to six of its fields is worth. For a quick look.
+        """A file, and how many bytes of headroom each unit of up to six of its fields is worth. For fast polling.
 
         In a cgroup they add up to minus `used_bytes`."""
         if self.folder is None:
-            # Swap that a cgroup rations is left out, since this file does not show what is left of the ration.
+            # Swap that a cgroup limits is left out, since this file does not show what is left under that limit.
             swap = {"SwapFree:": 1024} if self._swap_left_on_levels() == sys.maxsize else {}
             return os.path.join(self.root, "proc/meminfo"), {"MemAvailable:": 1024} | swap
         stat = f"{self.folder}/memory.stat"
@@ -205,7 +197,8 @@ def _host_off_linux() -> dict[str, int]:
 
 def _read_fields(path: str) -> dict[str, int]:
     with open(path, "rb", buffering=0) as file:
-        return {name: int(value) for name, value in _FIELD.findall("\n" + file.read().decode())}
+        rows = [line.split() for line in file.read().decode().splitlines()]
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 
 def _read_number(path: str) -> int | None:

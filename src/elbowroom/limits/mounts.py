@@ -5,8 +5,8 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from elbowroom.limits.filesystems import is_remote_type
 from elbowroom.text import is_within
@@ -14,15 +14,14 @@ from elbowroom.text import is_within
 SHM = "/dev/shm"
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(NamedTuple):
     point: str
     fstype: str
     source: str
     root: str = "/"  # the folder of the filesystem that is mounted here; not "/" for a bind mount
     read_only: bool = False
     options: str = ""  # the filesystem's own options, such as "usrquota"
-    device: str = field(default="", compare=False)  # "8:1"
+    device: str = ""  # "8:1"
 
     @property
     def is_remote(self) -> bool:
@@ -33,8 +32,7 @@ class Mount:
         return self.fstype in ("tmpfs", "ramfs", "devtmpfs")
 
 
-@dataclass(frozen=True)
-class Capacity:
+class Capacity(NamedTuple):
     """What an unprivileged user can still write. The inode counts are None where a filesystem has no such limit."""
 
     total_bytes: int
@@ -48,7 +46,12 @@ def read_mounts(mountinfo: str = "/proc/self/mountinfo") -> list[Mount]:
     if sys.platform != "linux":
         return _mounts_off_linux()
     with open(mountinfo, "rb") as file:
-        return [_parse(line) for line in file.read().split(b"\n") if b" - " in line]
+        return list(_parse_table(file.read()))
+
+
+@lru_cache(maxsize=2)  # the table is read often, seldom changes, and has thousands of lines on some machines
+def _parse_table(mountinfo: bytes) -> tuple[Mount, ...]:
+    return tuple(_parse(line) for line in mountinfo.split(b"\n") if b" - " in line)
 
 
 def _mounts_off_linux() -> list[Mount]:

@@ -1,7 +1,6 @@
 """Limits that another program enforces by looking from time to time, and of which the kernel knows nothing."""
 
 import contextlib
-import glob
 import os
 import re
 from collections.abc import Mapping
@@ -47,6 +46,8 @@ def ray_share(environ: Mapping[str, str] = os.environ) -> float:
 
 def ephemeral_storage_limit(environ: Mapping[str, str] = os.environ, pod_info: str = "/etc/podinfo") -> int | None:
     """A pod's limit, if the downward API gives it in a variable or a file with "ephemeral" and "limit" in its name."""
+    import glob
+
     given = dict(environ)
     for path in glob.glob(f"{pod_info}/*"):
         with contextlib.suppress(OSError), open(path, errors="replace") as file:

@@ -50,7 +50,7 @@ def why_no_proc() -> str | None:
 
 def all_pids() -> list[int]:
     """Raises OSError."""
-    return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
+    return sorted(map(int, filter(str.isdecimal, os.listdir("/proc"))))
 
 
 def open_files(pid: int) -> Iterator[OpenFile]:

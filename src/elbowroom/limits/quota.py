@@ -1,15 +1,19 @@
 """Disk quotas, which statvfs and df do not show: a write can fail with EDQUOT on a disk that is nearly empty."""
 
+import ctypes
 import errno
 import os
-import stat
 import struct
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from elbowroom.libc import O_PATH
 from elbowroom.limits.mounts import Mount, room_at
+from elbowroom.limits.quota_usage import Allowance, QuotaUnanswered, QuotaUnknown, Usage, group_of_new_files, project_of
+
+__all__ = ["Quota", "QuotaUnanswered", "QuotaUnknown", "is_cheap", "is_nfs", "nearest_folder", "read_quota", "tightest"]
 
 TOOL_TIMEOUT_S = 5.0
 
@@ -17,43 +21,15 @@ _ASKED_BY_TOOL = ("lustre", "gpfs")
 _USER, _GROUP, _PROJECT = range(3)
 _SYS_QUOTACTL_FD = 443  # Linux 5.14; the same number on every architecture
 _Q_GETQUOTA, _Q_XGETQSTAT = 0x800007, 0x5805
-_FS_IOC_FSGETXATTR = 0x801C581F
 
 
-class QuotaUnknown(Exception):
-    """A quota may apply, but it cannot be read. The message says why."""
-
-
-class QuotaUnanswered(QuotaUnknown):
-    """Its server did not answer in time."""
-
-
-@dataclass(frozen=True)
-class Quota:
+class Quota(NamedTuple):
     """The tightest of the user, group and project quotas. Each field is None where there is no such limit."""
 
     limit_bytes: int | None
     free_bytes: int | None
     limit_inodes: int | None
     free_inodes: int | None
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """One owner's blocks or inodes, as every quota system reports them. A limit of 0 is no limit."""
-
-    used: int
-    soft: int
-    hard: int
-    grace_over: bool
-
-    @property
-    def limit(self) -> int:
-        """The limit that refuses a write now: a soft one only once its grace has run out."""
-        return self.soft if self.grace_over and 0 < self.soft <= self.used else self.hard
-
-
-Usage = tuple[Allowance, Allowance]  # bytes, inodes
 
 
 def is_cheap(mount: Mount) -> bool:
@@ -108,25 +84,6 @@ def nearest_folder(path: str) -> str:
     return path
 
 
-def group_of_new_files(folder: str) -> int:
-    status = os.stat(folder)
-    return status.st_gid if status.st_mode & stat.S_ISGID else os.getegid()
-
-
-def project_of(folder: str) -> int:
-    """The project id that files made in `folder` inherit; 0 for none."""
-    import fcntl
-
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            return int(struct.unpack_from("4I", fcntl.ioctl(descriptor, _FS_IOC_FSGETXATTR, bytes(28)))[3])
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return 0
-
-
 def _has_qgroups() -> bool:
     return any(os.path.isdir(f"/sys/fs/btrfs/{name}/qgroups") for name in os.listdir("/sys/fs/btrfs"))
 
@@ -176,13 +133,9 @@ def _project_usage(folder: str, mount: Mount) -> Usage:
 
 
 def _quotactl(folder: str, mount: Mount, command: int, kind: int, owner: int) -> bytes:
-    import ctypes
-
     libc = ctypes.CDLL(None, use_errno=True)
     answer = ctypes.create_string_buffer(256)
     request, who = ctypes.c_uint(command << 8 | kind), ctypes.c_uint(owner)
-    from elbowroom.libc import O_PATH
-
     descriptor = os.open(folder, O_PATH)
     try:
         failed = libc.syscall(ctypes.c_long(_SYS_QUOTACTL_FD), ctypes.c_long(descriptor), request, who, answer)

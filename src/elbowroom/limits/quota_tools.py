@@ -9,7 +9,7 @@ import time
 from urllib.parse import unquote
 
 from elbowroom.limits.mounts import Mount
-from elbowroom.limits.quota import Allowance, QuotaUnanswered, QuotaUnknown, Usage, group_of_new_files, project_of
+from elbowroom.limits.quota_usage import Allowance, QuotaUnanswered, QuotaUnknown, Usage, group_of_new_files, project_of
 
 _GPFS_FOLDER = "/usr/lpp/mmfs/bin"  # seldom on users' PATH
 

@@ -6,7 +6,7 @@ import struct
 import time
 
 from elbowroom.limits.mounts import Mount
-from elbowroom.limits.quota import Allowance, QuotaUnanswered, QuotaUnknown, Usage, group_of_new_files
+from elbowroom.limits.quota_usage import Allowance, QuotaUnanswered, QuotaUnknown, Usage, group_of_new_files
 
 PORTMAPPER_PORT = 111
 

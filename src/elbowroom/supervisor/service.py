@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from elbowroom.diagnosis.folders import folder_variables
 from elbowroom.errors import ElbowroomError
@@ -18,6 +18,7 @@ from elbowroom.journal.liveness import HEARTBEAT_S
 from elbowroom.limits.rlimits import raise_own_limits, read_rlimits
 from elbowroom.protocol import requests
 from elbowroom.protocol.shared_state import GIVEN_UP_ON_SIGNAL
+from elbowroom.supervisor.cluster.cluster import Cluster
 from elbowroom.supervisor.core.notices import Notices
 from elbowroom.supervisor.core.part import JobEnd, Part
 from elbowroom.supervisor.core.preload import job_variables
@@ -28,20 +29,30 @@ from elbowroom.supervisor.core.server import Client, Server
 from elbowroom.supervisor.holds.conversations import Conversations
 from elbowroom.supervisor.holds.holds import Holds
 from elbowroom.supervisor.identity.run_id import identify, start_record
+from elbowroom.supervisor.memory.monitor import MemoryMonitor
+from elbowroom.supervisor.monitors.blind_spots import BlindSpots
+from elbowroom.supervisor.monitors.exceptions import Exceptions
+from elbowroom.supervisor.monitors.forecasts import Forecasts
+from elbowroom.supervisor.monitors.gpu import Gpus
+from elbowroom.supervisor.monitors.lost_data import LostData
+from elbowroom.supervisor.monitors.notebooks import Notebooks
+from elbowroom.supervisor.monitors.outer_run import OuterRun
+from elbowroom.supervisor.monitors.output_room import OutputRoom
+from elbowroom.supervisor.monitors.raised_limits import RaisedLimits
+from elbowroom.supervisor.monitors.unseen_writers import UnseenWriters
 from elbowroom.supervisor.options import Options
+from elbowroom.supervisor.remedies.remedies import Remedies
 from elbowroom.supervisor.shm.shared_memory import FileSpill, SharedMemory
 from elbowroom.supervisor.tracking.disks import Disks
+from elbowroom.supervisor.tracking.expected_sizes import ExpectedSizes
+from elbowroom.supervisor.tracking.runaway import Runaways
+from elbowroom.supervisor.tracking.saves import Saves
 
 if TYPE_CHECKING:
     from elbowroom.journal.records import Guest, LimitsRecord, StartRecord
     from elbowroom.protocol.messages import LeaveMessage, Message
-    from elbowroom.supervisor.memory.monitor import MemoryMonitor
-    from elbowroom.supervisor.monitors.blind_spots import UnseenPrograms
-    from elbowroom.supervisor.monitors.notebooks import Notebooks
-    from elbowroom.supervisor.remedies.remedies import Remedies
-    from elbowroom.supervisor.tracking.runaway import Runaways
-    from elbowroom.supervisor.tracking.saves import Saves
 
+Arguments = ParamSpec("Arguments")
 P = TypeVar("P", bound=Part)
 
 _STUCK_S = 15.0
@@ -85,35 +96,38 @@ class Supervisor:
         self.shm = SharedMemory(run, self._disk_folder_for, _shm_spill)
         self._conversations = Conversations(run.loop, holds)
         run.loop.parts += [disks, holds, self.shm, _Heartbeat(run)]
-        self._add("Exceptions", lambda: _exceptions(run))
-        self._notebooks = self._add("Notebooks", lambda: _notebooks(run, holds))
-        self._add("RaisedLimits", lambda: _raised_limits(run))
-        self._add("OuterRun", lambda: _outer_run(run))
-        self._add("OutputRoom", lambda: _output_room(run, disks))
-        self._add("LostData", lambda: _lost_data(run))
-        if unseen := self._add("UnseenPrograms", lambda: _unseen_programs(run)):
-            self._add("UnseenWriters", lambda: _unseen_writers(run, disks, unseen))
-        saves = self._add("Saves", lambda: _saves(run, disks))
+        self._add(Exceptions, run)
+        self._notebooks = self._add(Notebooks, run, holds)
+        self._add(RaisedLimits, run)
+        self._add(OuterRun, run)
+        self._add(OutputRoom, run, disks)
+        self._add(LostData, run)
+        if blind_spots := self._add(BlindSpots, run):
+            self._add(UnseenWriters, run, disks, blind_spots.running)
+        saves = self._add(Saves, run, disks)
         holds.count_in(saves)
         if saves:
-            self._add("ExpectedSizes", lambda: _expected_sizes(run, saves))
-        runaways = self._add("Runaways", lambda: _runaways(run))
-        remedies = self._add("Remedies", lambda: _remedies(run, disks, holds, saves, runaways))
-        self._add("Forecasts", lambda: _forecasts(run, disks, holds, remedies))
-        self._memory = self._add("Memory", lambda: _memory(run, disks))
-        self._add("Gpus", lambda: _gpus(run))
-        self._add("Cluster", lambda: _cluster(run, holds))
+            self._add(ExpectedSizes, run, saves)
+        runaways = self._add(Runaways, run)
+        remedies = self._add(Remedies, run, disks, holds, saves, runaways)
+        remedy_calls = (remedies.make_room_ahead, remedies.would_prune, remedies.would_spill) if remedies else ()
+        self._add(Forecasts, run, disks, holds, *remedy_calls)
+        self._memory = self._add(MemoryMonitor, run, disks)
+        self._add(Gpus, run)
+        self._add(Cluster, run, holds)
         if options.notify:
-            self._add("Notify", lambda: _notify(run))
+            from elbowroom.supervisor.monitors.notify import Notify
 
-    def _add(self, label: str, make: Callable[[], P]) -> P | None:
-        """A part that the run can do without. Parts are asked in the order in which they are added."""
+            self._add(Notify, run)
+
+    def _add(self, make: Callable[Arguments, P], *args: Arguments.args, **kwargs: Arguments.kwargs) -> P | None:
+        """Makes a part that the run can do without; None if that fails. Parts are asked in the order of these calls."""
         try:
-            part = make()
+            part = make(*args, **kwargs)
         except ElbowroomError:
             raise
         except Exception as error:
-            self._bugs.append((error, f"{label} is switched off"))
+            self._bugs.append((error, f"{make.__name__} is switched off"))
             return None
         self.run.loop.parts.append(part)
         return part
@@ -281,114 +295,7 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-# Each optional part is imported where it is made, so that one which cannot be imported costs only itself.
-
-
-def _exceptions(run: Run) -> Part:
-    from elbowroom.supervisor.monitors.exceptions import Exceptions
-
-    return Exceptions(run)
-
-
-def _notebooks(run: Run, holds: Holds) -> Notebooks:
-    from elbowroom.supervisor.monitors.notebooks import Notebooks
-
-    return Notebooks(run, holds)
-
-
-def _raised_limits(run: Run) -> Part:
-    from elbowroom.supervisor.monitors.raised_limits import RaisedLimits
-
-    return RaisedLimits(run)
-
-
-def _outer_run(run: Run) -> Part:
-    from elbowroom.supervisor.monitors.outer_run import OuterRun
-
-    return OuterRun(run)
-
-
-def _unseen_writers(run: Run, disks: Disks, unseen: UnseenPrograms) -> Part:
-    from elbowroom.supervisor.monitors.unseen_writers import UnseenWriters
-
-    return UnseenWriters(run, disks, unseen.running)
-
-
-def _expected_sizes(run: Run, saves: Saves) -> Part:
-    from elbowroom.supervisor.tracking.expected_sizes import ExpectedSizes
-
-    return ExpectedSizes(run, saves)
-
-
-def _unseen_programs(run: Run) -> UnseenPrograms:
-    from elbowroom.supervisor.monitors.blind_spots import UnseenPrograms
-
-    return UnseenPrograms(run)
-
-
-def _output_room(run: Run, disks: Disks) -> Part:
-    from elbowroom.supervisor.monitors.output_room import OutputRoom
-
-    return OutputRoom(run, disks)
-
-
-def _lost_data(run: Run) -> Part:
-    from elbowroom.supervisor.monitors.lost_data import LostData
-
-    return LostData(run)
-
-
-def _saves(run: Run, disks: Disks) -> Saves:
-    from elbowroom.supervisor.tracking.saves import Saves
-
-    return Saves(run, disks)
-
-
-def _runaways(run: Run) -> Runaways:
-    from elbowroom.supervisor.tracking.runaway import Runaways
-
-    return Runaways(run)
-
-
 def _shm_spill(run: Run) -> FileSpill:
     from elbowroom.supervisor.remedies.spill_shm import ShmSpill
 
     return ShmSpill(run)
-
-
-def _remedies(run: Run, disks: Disks, holds: Holds, saves: Saves | None, runaways: Runaways | None) -> Remedies:
-    from elbowroom.supervisor.remedies.remedies import Remedies
-
-    return Remedies(run, disks, holds, saves, runaways)
-
-
-def _forecasts(run: Run, disks: Disks, holds: Holds, remedies: Remedies | None) -> Part:
-    from elbowroom.supervisor.monitors.forecasts import Forecasts
-
-    if not remedies:
-        return Forecasts(run, disks, holds)
-    return Forecasts(run, disks, holds, remedies.make_room_ahead, remedies.would_prune, remedies.would_spill)
-
-
-def _memory(run: Run, disks: Disks) -> MemoryMonitor:
-    from elbowroom.supervisor.memory.monitor import MemoryMonitor
-
-    return MemoryMonitor(run, disks)
-
-
-def _gpus(run: Run) -> Part:
-    from elbowroom.supervisor.monitors.gpu import Gpus
-
-    return Gpus(run)
-
-
-def _cluster(run: Run, holds: Holds) -> Part:
-    from elbowroom.supervisor.cluster.cluster import Cluster
-
-    return Cluster(run, holds)
-
-
-def _notify(run: Run) -> Part:
-    from elbowroom.supervisor.monitors.notify import Notify
-
-    return Notify(run)

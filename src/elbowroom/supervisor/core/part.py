@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from elbowroom.journal.records import FailureRecord, HoldRecord, Record
@@ -13,8 +12,7 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.held_call import HeldCall
 
 
-@dataclass(frozen=True)
-class JobEnd:
+class JobEnd(NamedTuple):
     """Both are None for a job whose exit status cannot be known: a process that called `guard()`."""
 
     code: int | None = None

@@ -12,17 +12,22 @@ class ProcessTree:
     def __init__(self, root: int, *, with_root: bool = False) -> None:
         self._root = root
         self._with_root = with_root
-        self._is_member: dict[int, bool] = {}
+        self._members: set[int] = set()
+        self._others = _strangers_so_far() if root == os.getpid() else set()
         self._lock = threading.Lock()
         self.strangers: set[int] = {os.getpid()}  # elbowroom's own processes
 
     def pids(self) -> list[int]:
         with self._lock:
             present = set(all_pids())
-            self._is_member = {pid: member for pid, member in self._is_member.items() if pid in present}
-            self._is_member[self._root] = True
-            members = {pid for pid in present if self._descends(pid)}
-        return sorted(members - self.strangers - (set() if self._with_root else {self._root}))
+            self._members.add(self._root)
+            self._others.discard(self._root)
+            for pid in present - self._members - self._others:
+                self._descends(pid)
+            self._members &= present
+            self._others &= present
+            members = self._members - self.strangers
+        return sorted(members if self._with_root else members - {self._root})
 
     def has(self, pid: int) -> bool:
         """Looks afresh, since the id may have been another process's at the last scan."""
@@ -31,16 +36,28 @@ class ProcessTree:
         return bool(pid)
 
     def _descends(self, pid: int) -> bool:
-        if pid not in self._is_member:
-            self._is_member[pid] = False
+        if pid not in self._members and pid not in self._others:
+            self._others.add(pid)
             parent = parent_of(pid)
-            self._is_member[pid] = bool(parent) and self._descends(parent)
-        return self._is_member[pid]
+            if parent and self._descends(parent):
+                self._others.remove(pid)
+                self._members.add(pid)
+        return pid in self._members
 
     def mappers(self, device: int, inode: int) -> list[int]:
         """The job's processes that have a file mapped."""
         wanted = f" {os.major(device):02x}:{os.minor(device):02x} {inode} "
         return [pid for pid in self.pids() if any(mapped_files(pid, wanted))]
+
+
+def _strangers_so_far() -> set[int]:
+    """Every process there is, if this one has no child yet: none of them has to be looked at then."""
+    present = set(all_pids())
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return present
+    return set()
 
 
 def parent_of(pid: int) -> int:

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from elbowroom.injob import channel
-from elbowroom.supervisor.monitors.outer_run import FLAGS, variable_for
+from elbowroom.supervisor.monitors.outer_run import INHERITED
 from elbowroom.supervisor.options import Options
 
 if TYPE_CHECKING:
@@ -31,16 +30,16 @@ def inherit(options: Options, given_flags: Collection[str]) -> tuple[Options, st
     if not outer or "options" not in outer:
         return options, f"{outer_run} does not answer from here, so its flags do not apply to this run"
     inherited = {}
-    for name, flag in FLAGS.items():
+    for option in INHERITED:
         # A variable that both runs see is no choice of this one's, and the outer run's flag has overruled it.
-        is_chosen = flag in given_flags or variable_for(flag) != outer["variables"].get(flag)
-        if not is_chosen and name in outer["options"]:
-            inherited[name] = outer["options"][name]
+        has_own_variable = os.environ.get(option.variable) != outer["variables"].get(option.name)
+        if option.name not in given_flags and not has_own_variable and option.field in outer["options"]:
+            inherited[option.field] = outer["options"][option.field]
     notice = None
-    wants_to_act = any(flag in given_flags for flag in FLAGS.values() if flag != "notify")
+    wants_to_act = any(option.name in given_flags for option in INHERITED if option.name != "notify")
     if inherited.get("observe") and wants_to_act:
         notice = f"{outer_run} only observes, so this one does too; ELBOWROOM_OBSERVE=0 lets it act"
     elif remedies := [name for name in _REMEDIES if inherited.get(name)]:
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in remedies)
         notice = f"this run takes {flags} from {outer_run}"
-    return replace(options, **inherited), notice
+    return Options(**vars(options) | inherited), notice

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from elbowroom import libc
 from elbowroom.errors import CannotStart, ElbowroomError
@@ -14,13 +14,12 @@ from elbowroom.supervisor.core.notices import Notices
 from elbowroom.supervisor.core.part import JobEnd
 from elbowroom.supervisor.core.processes import ProcessTree
 from elbowroom.supervisor.entry.job import Job, exit_like, interrupted
+from elbowroom.supervisor.entry.nesting import inherit
 from elbowroom.supervisor.monitors.blind_spots import UNSEEN, blind_spot_notice
 from elbowroom.supervisor.monitors.launchers import is_launcher
 from elbowroom.supervisor.options import Options
+from elbowroom.supervisor.service import Supervisor
 from elbowroom.text import printable
-
-if TYPE_CHECKING:
-    from elbowroom.supervisor.service import Supervisor
 
 
 def run_guarded(command: Sequence[str], options: Options, given_flags: Collection[str] = ()) -> NoReturn:
@@ -32,9 +31,6 @@ def run_guarded(command: Sequence[str], options: Options, given_flags: Collectio
     if reason := why_no_proc():
         _run_unguarded(command, environment, reason)
     try:
-        from elbowroom.supervisor.entry.nesting import inherit
-        from elbowroom.supervisor.service import Supervisor
-
         options, notice = inherit(options, given_flags)
         supervisor = Supervisor(options, ProcessTree(os.getpid()), Notices(), command)
         supervisor.open_journal(command)
@@ -78,7 +74,7 @@ def _run_unguarded(command: Sequence[str], environment: dict[str, str], reason: 
     exit_like(Job(command, environment).wait(lambda number: None))
 
 
-def _see_out(supervisor: "Supervisor", end: JobEnd) -> None:
+def _see_out(supervisor: Supervisor, end: JobEnd) -> None:
     if not supervisor.stop(end):
         return
     # Bringing files home can take long, and is safe to cut off. A signal in the first moments was meant for the job.

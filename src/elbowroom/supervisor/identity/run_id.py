@@ -15,9 +15,8 @@ import os
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from elbowroom import __version__
 from elbowroom.journal import runs
@@ -35,8 +34,7 @@ _LATE_TASK_S = 86400.0
 _TOGETHER_S = 5.0  # supervisors that know nothing but a name, and never ran at the same time
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     run: str
     node: str
     member: Membership

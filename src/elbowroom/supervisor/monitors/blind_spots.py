@@ -62,7 +62,9 @@ def blind_spot_notice(command: Sequence[str]) -> list[str]:
     return [_notice(command[0], reason)] if reason else []
 
 
-class UnseenPrograms(Part):
+class BlindSpots(Part):
+    """Finds the job's running programs that the library is not in."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self.running: dict[int, str] = {}  # their paths, by process id

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -52,6 +51,8 @@ def is_launcher(command: Sequence[str]) -> bool:
 
 def inside_out(command: Sequence[str]) -> list[str]:
     """What to tell someone who has wrapped a launcher."""
+    import shlex
+
     program, words = os.path.basename(command[0]), redact_command(command)
     if program in _IN_SCRIPT:
         in_script = (

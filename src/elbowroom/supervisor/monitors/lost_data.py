@@ -12,9 +12,8 @@ import errno
 import math
 import os
 import time
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from elbowroom.diagnosis.damage import damage_lines
 from elbowroom.limits.deferred_errors import take_deferred_error
@@ -37,15 +36,16 @@ _LISTED_MEANWHILE = 100
 _NAMED = 50
 
 
-@dataclass(slots=True)
 class _Unconfirmed:
-    may_be_mapped: bool = False
-    holder: OpenFile | None = None  # the descriptor by which the job was last seen to have it
-    held_at: float = 0.0  # when a call on it was last held, which the library mends by itself
+    """What is known of a file whose last writes the server may still refuse."""
+
+    def __init__(self) -> None:
+        self.may_be_mapped = False
+        self.holder: OpenFile | None = None  # the descriptor by which the job was last seen to have it
+        self.held_at = 0.0  # when a call on it was last held, which the library mends by itself
 
 
-@dataclass(frozen=True)
-class _Loss:
+class _Loss(NamedTuple):
     errno: ErrnoName
     is_certain: bool  # a write's error may be its own, and then the job was told which bytes are missing
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from elbowroom.journal.reader import Journal
 from elbowroom.protocol import requests
@@ -22,8 +21,7 @@ _ABOUT_ONE_CELL = ("failure", "hold", "resume", "hold_end", "exception", "oom_ki
 _RELAYED_CHARACTERS = 1000  # the library's buffer has room for this many, however they are escaped
 
 
-@dataclass
-class _Cell:
+class _Cell(NamedTuple):
     began: float
     envelope: Envelope
 
