@@ -13,8 +13,9 @@ from elbowroom.units import MIB
 # Every other flag asks for something that a mapping of a file would lose: a lock, a stack's growth, being wiped in a
 # fork, userfaultfd, a seal, a protection key, a device.
 _PLAIN_FLAGS = frozenset(b"rd wr mr mw me ac nr sd hg nh mg sr rr dc dd".split())
+_DONT_DUMP = 16  # madvise; a Python that was built against an old glibc lacks the name
 KEPT_FROM_FORKS = 1 << mmap.MADV_DONTFORK
-_MARKS = {b"dc": KEPT_FROM_FORKS, b"dd": 1 << mmap.MADV_DONTDUMP}
+_MARKS = {b"dc": KEPT_FROM_FORKS, b"dd": 1 << _DONT_DUMP}
 _FEWEST_BYTES = 1 << 16  # less is not worth a file and a mapping
 _FEWEST_OF_A_FILE_BYTES = MIB  # leaves out the data of libraries
 _THREAD_BYTES = 1 << 16  # around a thread's pointer: what glibc and the kernel write while it carries out orders
