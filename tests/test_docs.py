@@ -7,6 +7,7 @@ from elbowroom import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SOURCE_FOLDERS = ("src", "native", "scripts", "benchmarks", "tests", "docs", "examples")
 
 
 def anchors(page):
@@ -24,6 +25,17 @@ def test_every_link_leads_somewhere_and_every_page_is_linked():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 dead.append(f"{page.relative_to(ROOT)}: {link}")
     assert not dead and not set(PAGES) - reached
+
+
+def test_users_pages_do_not_link_into_the_internals():
+    pages = [page for page in PAGES if page.parent.name != "internals" and page.name != "development.md"]
+    assert not [page.name for page in pages if re.search(r"\]\([^)]*internals/", page.read_text())]
+
+
+def test_every_source_file_that_a_page_names_is_there():
+    sources = [f"/{path.relative_to(ROOT)}" for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.*")]
+    named = {name for page in PAGES for name in re.findall(r"`([\w/]+/\w+\.(?:py|c|h))\b", page.read_text())}
+    assert named and not [name for name in named if not any(source.endswith(f"/{name}") for source in sources)]
 
 
 def test_the_source_names_no_page_that_is_gone():
