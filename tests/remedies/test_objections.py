@@ -9,10 +9,10 @@ import pytest
 from elbowroom.checkpoints import Checkpoint, SeenFile, Series
 from elbowroom.checkpoints.retention import plan
 from elbowroom.protocol.events import EventKind
+from elbowroom.supervisor.remedies.prune.situation import RunSituation
 from elbowroom.supervisor.remedies.safety.job_links import JobLinks
 from elbowroom.supervisor.remedies.safety.objections import Objections
-from elbowroom.supervisor.remedies.safety.situation import RunSituation
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
 from elbowroom.supervisor.remedies.worker import Worker
 from support.bare_run import event, job_writes
 from support.saves import torch_file

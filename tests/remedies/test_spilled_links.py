@@ -10,7 +10,7 @@ import pytest
 from elbowroom.fileops.spill_store import Spilled, Store
 from elbowroom.protocol.events import EXCHANGE, FOLDER, NEW_NAME, NO_LINK, EventKind
 from elbowroom.supervisor.core.files import StandIn
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
 from elbowroom.supervisor.remedies.worker import Worker
 from support.bare_run import event, job_writes
 
@@ -39,7 +39,7 @@ def test_the_target_goes_with_its_last_link(run, table, spill, tmp_path):
     assert run.files.get(str(link)).stand_in == StandIn("link", file.target)
     link.unlink()
     assert table.on_event(event(EventKind.UNLINK, link))
-    assert table.settle()
+    assert table.reconcile()
     assert not os.path.exists(file.target) and not table.all()
     assert run.files.get(str(link)).stand_in is None
 
@@ -52,8 +52,8 @@ def test_the_target_stays_if_its_link_may_be_elsewhere(run, table, spill, tmp_pa
     run.shared.lost_events = doubt == "events were lost"
     link.unlink()
     table.on_event(event(EventKind.UNLINK, link, flags=NO_LINK if doubt == "it was no link by then" else 0))
-    assert not table.settle()
-    assert file.carried and os.path.exists(file.target)
+    assert not table.reconcile()
+    assert file.link_may_be_copied and os.path.exists(file.target)
 
 
 def test_links_follow_their_folder_and_no_namesake(table, spill, tmp_path):
@@ -71,7 +71,7 @@ def test_exchanged_links_both_live_on(table, spill, tmp_path):
 def test_a_rename_that_no_event_told_of_is_found(run, table, spill, tmp_path):
     file = spill(tmp_path / ".tmp1")
     os.rename(tmp_path / ".tmp1", tmp_path / "a.pt")
-    assert not table.settle()
+    assert not table.reconcile()
     run.loop.run_tasks()
     assert file.links == [f"{tmp_path}/a.pt"] and run.files.get(file.links[0]).stand_in
 
@@ -79,7 +79,7 @@ def test_a_rename_that_no_event_told_of_is_found(run, table, spill, tmp_path):
 def test_an_unseen_program_puts_only_what_was_spilled_before_it_in_doubt(table, spill, tmp_path):
     before = spill(tmp_path / "a.pt")
     table.on_event(event(EventKind.UNSEEN, "/usr/bin/rclone"))
-    assert before.carried and not spill(tmp_path / "b.pt").carried
+    assert before.link_may_be_copied and not spill(tmp_path / "b.pt").link_may_be_copied
 
 
 def test_a_copy_of_the_link_beside_it_keeps_the_target(table, spill, tmp_path):
@@ -87,14 +87,14 @@ def test_a_copy_of_the_link_beside_it_keeps_the_target(table, spill, tmp_path):
     os.symlink(file.target, tmp_path / "best.pt")
     link.unlink()
     table.on_event(event(EventKind.UNLINK, link))
-    assert not table.settle() and file.links == [f"{tmp_path}/best.pt"]
+    assert not table.reconcile() and file.links == [f"{tmp_path}/best.pt"]
 
 
 def test_many_deletions_make_one_record(run, table, spill, tmp_path):
     for file in [spill(tmp_path / f"out/{number}") for number in range(20)]:
         os.unlink(file.origin)
         table.on_event(event(EventKind.UNLINK, file.origin))
-    assert table.settle() and not table.all() and not table.has_any_link
+    assert table.reconcile() and not table.all() and not table.has_any_link
     assert [record["bytes"] for record in run.journal.read_back().all("remedy")] == [20 * len("weights")]
 
 
@@ -116,6 +116,6 @@ def test_the_work_for_an_event_does_not_grow_with_the_table(table, spill, tmp_pa
     assert calls_for_events() <= few and file.links == [f"{tmp_path}/save/a.pt"]
 
 
-def test_only_the_worker_settles(table):
+def test_only_the_worker_reconciles(table):
     with ThreadPoolExecutor() as other, pytest.raises(AssertionError, match="worker's thread"):
-        other.submit(table.settle).result()
+        other.submit(table.reconcile).result()

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 import elbowroom.fileops
-from elbowroom.fileops import claim as claims
+from elbowroom.fileops import lease as leases
 from elbowroom.fileops import swap
 from elbowroom.fileops.batch import Batch
-from elbowroom.fileops.claim import FileLease, InUse, claim_all
 from elbowroom.fileops.delete import delete_tree, list_tree
+from elbowroom.fileops.lease import FileLease, InUse, lease_all
 from elbowroom.fileops.restore_all import Restoration
 from elbowroom.fileops.spill_store import Store
 from elbowroom.limits.mounts import mount_of, read_mounts
@@ -34,9 +34,9 @@ TRACED = tuple(
 def abilities(request, monkeypatch):
     """NFS has neither. Taking them away here runs the same fallbacks on a local filesystem."""
     if request.param == "neither":
-        monkeypatch.setattr(FileLease, "_lease", lambda self, may_lack_leases: False)
-        monkeypatch.setattr(swap.Folder, "_exchange", lambda self, one, other: False)
-        monkeypatch.setattr(claims, "_FINE_CLOCK_S", 0)  # these files are dated long ago
+        monkeypatch.setattr(FileLease, "_take", lambda self, may_lack_leases: False)
+        monkeypatch.setattr(swap.OpenFolder, "_exchange", lambda self, one, other: False)
+        monkeypatch.setattr(leases, "_FINE_CLOCK_S", 0)  # these files are dated long ago
     return request.param
 
 
@@ -58,16 +58,16 @@ def scenes(mounts):
     return make()
 
 
-def quiet(folder):
+def pause_writers(folder):
     return contextlib.nullcontext()
 
 
 def spill(path, spill_folder):
     with contextlib.closing(Store.create(str(spill_folder), "test")) as store:
-        taken = claim_all([str(path)], mount_of(str(path), read_mounts()))
+        taken = lease_all([str(path)], mount_of(str(path), read_mounts()))
         with contextlib.closing(Batch(store, list(filter(None, taken)))) as batch:
             batch.copy(lambda count: None)
-            batch.swap(quiet, lambda count: None)
+            batch.swap(pause_writers, lambda count: None)
 
 
 def restore(*folders):
@@ -81,7 +81,7 @@ def restore(*folders):
 
 def delete(path):
     roots = [str(path.parent)]
-    delete_tree(roots, list_tree(roots), quiet, lambda: None)
+    delete_tree(roots, list_tree(roots), pause_writers, lambda: None)
 
 
 def interrupted(work, line, interruption):
@@ -122,7 +122,7 @@ def killed(work, line):
 @pytest.fixture
 def no_other_users(monkeypatch):
     """Saves searching /proc thousands of times in tests that start no other process."""
-    monkeypatch.setattr(claims, "_uses", lambda *arguments: [])
+    monkeypatch.setattr(leases, "_uses", lambda *arguments: [])
     monkeypatch.setattr(swap, "GRACE_S", 0)
 
 
@@ -226,11 +226,11 @@ def test_a_changed_file_drops_out_of_its_batch_alone(scenes, abilities):
         each.write_bytes(each.name.encode())
     os.utime(path.parent, (5, 5))
     with contextlib.closing(Store.create(str(spill_folder), "test")) as store:
-        taken = claim_all(list(map(str, paths)), mount_of(str(path), read_mounts()))
+        taken = lease_all(list(map(str, paths)), mount_of(str(path), read_mounts()))
         with contextlib.closing(Batch(store, taken)) as batch:
             batch.copy(lambda count: None)
             paths[7].chmod(0o400)
-            batch.swap(quiet, lambda count: None)
+            batch.swap(pause_writers, lambda count: None)
     assert [each for each in paths if not each.is_symlink()] == [paths[7]] and len(targets(spill_folder)) == 299
     assert all(each.read_bytes() == each.name.encode() for each in paths)
     assert len(names(path.parent)) == 301 and path.parent.stat().st_mtime == 5
@@ -249,7 +249,7 @@ def test_the_folders_time_is_kept_unless_the_job_changed_the_folder(scenes, abil
 
 
 @pytest.mark.parametrize("use", ["os.open(path, os.O_RDONLY)", "map_only(path)"])
-def test_a_file_in_use_by_another_process_cannot_be_claimed(scenes, abilities, use):
+def test_a_file_in_use_by_another_process_cannot_be_leased(scenes, abilities, use):
     source = f"""
 import ctypes, os, sys
 def map_only(path):
@@ -270,7 +270,7 @@ def test_a_file_added_at_the_last_moment_saves_its_checkpoint(scenes):
     path, _ = next(scenes)
     roots = [str(path.parent)]
     with pytest.raises(InUse):
-        delete_tree(roots, list_tree(roots), quiet, path.with_name("notes").touch)
+        delete_tree(roots, list_tree(roots), pause_writers, path.with_name("notes").touch)
     assert names(path.parent) == ["model.pt", "notes"]
 
 

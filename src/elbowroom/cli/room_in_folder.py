@@ -12,7 +12,7 @@ from elbowroom.fileops.spill_store import check_spill_folder
 from elbowroom.inventory.advice import left_behind, resuming, room_in
 from elbowroom.inventory.carry_out import Executor
 from elbowroom.inventory.listing import Inventory, take_inventory
-from elbowroom.inventory.plan import Plan, Planner, Step
+from elbowroom.inventory.plan import FolderPlan, Planner, Step
 from elbowroom.inventory.users import users_in
 from elbowroom.libc import leave_outer_guard
 from elbowroom.limits.mounts import mount_of, read_mounts
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     return _carry_out(inventory, plan, args.checkpoints)
 
 
-def _planned(args: argparse.Namespace) -> tuple[Inventory, Plan]:
+def _planned(args: argparse.Namespace) -> tuple[Inventory, FolderPlan]:
     keep = 0 if args.keep is None else parse_keep(args.keep)
     thin = 0 if args.thin is None else parse_keep(args.thin, "--thin")
     inventory = take_inventory(args.run, [parse_glob(pattern) for pattern in args.checkpoints])
@@ -75,7 +75,7 @@ def _spill_room(inventory: Inventory, given: list[str]) -> dict[str, int]:
     return room
 
 
-def _lines(inventory: Inventory, plan: Plan) -> Iterator[str]:
+def _lines(inventory: Inventory, plan: FolderPlan) -> Iterator[str]:
     rows: list[tuple[str, str, str]] = []
     rows += [(step.action, step.path, f"{format_size(step.freed_bytes):>6}  {_note(step)}") for step in plan.steps]
     rows += [("leave", path, reason) for path, reason in plan.spared.items()]
@@ -106,7 +106,7 @@ def _ask() -> None:
         raise ElbowroomError("nothing was changed")
 
 
-def _carry_out(inventory: Inventory, plan: Plan, patterns: list[str]) -> int:
+def _carry_out(inventory: Inventory, plan: FolderPlan, patterns: list[str]) -> int:
     spills = [step for step in plan.steps if step.action == "spill"]
     for folder in {step.spill_folder for step in spills}:
         check_spill_folder(folder)

@@ -9,20 +9,20 @@ from dataclasses import dataclass, field
 
 from elbowroom.fileops import swap
 from elbowroom.fileops.bucket import UploadCache
-from elbowroom.fileops.claim import FileLease, InUse, look_for_users
 from elbowroom.fileops.copying import Progress, syncing_together
-from elbowroom.fileops.spill import CannotLink, Quiet, fill, give_up, make_link
+from elbowroom.fileops.lease import FileLease, InUse, look_for_users
+from elbowroom.fileops.spill import CannotLink, PauseWriters, fill, give_up, make_link
 from elbowroom.fileops.spill_store import Spilled, Store
-from elbowroom.fileops.swap import NO_ROOM, Folder, SwapConflict
+from elbowroom.fileops.swap import NO_ROOM, OpenFolder, SwapConflict
 
-_CHECK_S = 0.05  # whoever opens a claimed file waits for the next check
-_REST_FACTOR = 20  # a check of many claims may take only a small share of the time
+_CHECK_S = 0.05  # whoever opens a leased file waits for the next check
+_REST_FACTOR = 20  # a check of many leases may take only a small share of the time
 _WAVE_S, _PAUSE_S = 0.1, 0.2  # then no more links are begun, so that a slow mount stops the job no longer
 
 
 @dataclass(eq=False)
 class Move:
-    claim: FileLease
+    lease: FileLease
     file: Spilled
     is_done: bool = False
     error: Exception | None = None  # why it was called off
@@ -34,18 +34,18 @@ class Move:
 class Batch:
     """`copy`, then `swap`, then `close`. At every instant each name leads to all of its data.
 
-    A file that anyone opens or changes drops out by itself. It closes the claims, which are all on one mount.
+    A file that anyone opens or changes drops out by itself. It closes the leases, which are all on one mount.
     """
 
-    def __init__(self, store: Store, claims: list[FileLease]) -> None:
+    def __init__(self, store: Store, leases: list[FileLease]) -> None:
         self.store = store
         try:
-            files = store.begin_all([claim.path for claim in claims])
+            files = store.begin_all([lease.path for lease in leases])
         except BaseException:
-            for claim in claims:
-                claim.close()
+            for lease in leases:
+                lease.close()
             raise
-        self.moves = [Move(claim, file) for claim, file in zip(claims, files, strict=True)]
+        self.moves = [Move(lease, file) for lease, file in zip(leases, files, strict=True)]
         self._check_at = time.monotonic() + _CHECK_S
 
     @property
@@ -71,19 +71,19 @@ class Batch:
             progress(count)
             self._check_if_due(besides=None)
 
-        cache.await_uploads(self.store.path, since, sum(move.claim.status.st_size for move in self.pending), advance)
+        cache.await_uploads(self.store.path, since, sum(move.lease.status.st_size for move in self.pending), advance)
 
     def _copy(self, move: Move, progress: Progress, *, sync: bool) -> None:
         def advance(count: int) -> None:
             if count:
-                move.claim.check()
+                move.lease.check()
             progress(count)
             self._check_if_due(besides=move)
 
         try:
-            move.copied = fill(move.file, move.claim.fd, advance, sync=sync)
+            move.copied = fill(move.file, move.lease.fd, advance, sync=sync)
         except OSError:
-            move.claim.check()  # a file that was cut short is no fault of the store
+            move.lease.check()  # a file that was cut short is no fault of the store
             raise
 
     def _check_if_due(self, besides: Move | None) -> None:
@@ -91,24 +91,24 @@ class Batch:
         if time.monotonic() > self._check_at:
             began = time.monotonic()
             for move in self.pending:
-                if move is not besides and move.claim.is_awaited:
+                if move is not besides and move.lease.is_awaited:
                     self.call_off(move, InUse("it was opened meanwhile"))
             self._check_at = began + max(_CHECK_S, (time.monotonic() - began) * _REST_FACTOR)
 
-    def swap(self, quiet: Quiet, progress: Progress) -> None:
+    def swap(self, pause_writers: PauseWriters, progress: Progress) -> None:
         """Raises CannotLink; the files that had moved by then stay moved."""
-        look_for_users([move.claim for move in self.pending if move.claim.is_leased])
+        look_for_users([move.lease for move in self.pending if move.lease.is_leased])
         with contextlib.ExitStack() as opened:
-            folders: dict[str, Folder] = {}
+            folders: dict[str, OpenFolder] = {}
             for move in self.pending:
                 try:
-                    if (home := os.path.dirname(move.claim.path)) not in folders:
-                        folders[home] = opened.enter_context(Folder(home))
+                    if (home := os.path.dirname(move.lease.path)) not in folders:
+                        folders[home] = opened.enter_context(OpenFolder(home))
                 except OSError as error:
                     self.call_off(move, error)
             waiting = deque(self.pending)
             while waiting:
-                with quiet(os.path.dirname(waiting[0].claim.path)):
+                with pause_writers(os.path.dirname(waiting[0].lease.path)):
                     deadline = time.monotonic() + _PAUSE_S
                     self._swap_wave(waiting, folders)
                     while waiting and time.monotonic() < deadline:
@@ -116,20 +116,20 @@ class Batch:
                 if waiting:
                     progress(1)
 
-    def _swap_wave(self, waiting: deque[Move], folders: dict[str, Folder]) -> None:
+    def _swap_wave(self, waiting: deque[Move], folders: dict[str, OpenFolder]) -> None:
         """As many as there is room for links. The room that they free makes the next wave larger."""
         names: dict[str, list[str]] = {}
         for move in waiting:
-            home, name = os.path.split(move.claim.path)
+            home, name = os.path.split(move.lease.path)
             names.setdefault(home, []).append(name)
-        look_for_users([move.claim for move in waiting if not move.claim.is_leased])
-        wave: list[tuple[Move, Folder]] = []
+        look_for_users([move.lease for move in waiting if not move.lease.is_leased])
+        wave: list[tuple[Move, OpenFolder]] = []
         deadline = time.monotonic() + _WAVE_S
         with contextlib.ExitStack() as times:
             try:
                 while waiting and not (wave and time.monotonic() > deadline):
                     move = waiting[0]
-                    folder = folders[os.path.dirname(move.claim.path)]
+                    folder = folders[os.path.dirname(move.lease.path)]
                     if folder.path in names:
                         times.enter_context(folder.unnoticed(*names.pop(folder.path)))
                     with self._dropping_out(move):
@@ -142,35 +142,35 @@ class Batch:
             finally:
                 self._finish_swaps(wave)
 
-    def _begin_swap(self, move: Move, folder: Folder, *, is_patient: bool) -> None:
-        claim, file = move.claim, move.file
+    def _begin_swap(self, move: Move, folder: OpenFolder, *, is_patient: bool) -> None:
+        lease, file = move.lease, move.file
         make_link(folder, move.by_way_of or file.target, file.spare, is_patient=is_patient)
         with contextlib.suppress(OSError):  # `ls -t` and `find -mtime` look at the link itself
-            times = (claim.status.st_atime_ns, claim.status.st_mtime_ns)
+            times = (lease.status.st_atime_ns, lease.status.st_mtime_ns)
             os.utime(file.spare, ns=times, dir_fd=folder.fd, follow_symlinks=False)
         try:
-            name = os.path.basename(claim.path)
-            move.swapping.enter_context(folder.swapping(name, file.spare, claim.status, claim.check))
+            name = os.path.basename(lease.path)
+            move.swapping.enter_context(folder.swapping(name, file.spare, lease.status, lease.check))
         except OSError as error:
             raise CannotLink(error) if error.errno in NO_ROOM else InUse(str(error)) from None
 
-    def _finish_swaps(self, wave: list[tuple[Move, Folder]]) -> None:
+    def _finish_swaps(self, wave: list[tuple[Move, OpenFolder]]) -> None:
         if wave:
             time.sleep(swap.GRACE_S)
-        look_for_users([move.claim for move, _ in wave if not move.claim.is_leased])
+        look_for_users([move.lease for move, _ in wave if not move.lease.is_leased])
         for move, folder in wave:
             try:
                 move.swapping.close()
             except SwapConflict as error:
                 self.call_off(move, error)
             except (InUse, OSError) as error:
-                self.call_off(move, _tangle_in_copy(move) or error)
+                self.call_off(move, _conflict_in_copy(move) or error)
             else:
                 move.is_done = True
-                if not move.claim.is_leased:
-                    move.claim.close()  # NFS would keep an open file under yet another name
+                if not move.lease.is_leased:
+                    move.lease.close()  # NFS would keep an open file under yet another name
                 folder.drop_old(move.file.spare)
-                move.claim.close()
+                move.lease.close()
 
     @contextlib.contextmanager
     def _dropping_out(self, move: Move) -> Iterator[None]:
@@ -181,7 +181,7 @@ class Batch:
 
     def call_off(self, move: Move, error: Exception) -> None:
         move.error = error
-        move.claim.close()
+        move.lease.close()
         give_up(move.file, error)
 
     def close(self, reason: Exception | None = None) -> None:
@@ -194,10 +194,10 @@ class Batch:
                 self.call_off(move, error)
 
 
-def _tangle_in_copy(move: Move) -> SwapConflict | None:
+def _conflict_in_copy(move: Move) -> SwapConflict | None:
     """In the moment before a swap was undone, someone may have reached the copy through the link."""
     file, copied = move.file, move.copied
-    with contextlib.suppress(InUse, OSError), FileLease(file.target) as claim:
-        if copied and (claim.status.st_size, claim.status.st_mtime_ns) == (copied.st_size, copied.st_mtime_ns):
+    with contextlib.suppress(InUse, OSError), FileLease(file.target) as lease:
+        if copied and (lease.status.st_size, lease.status.st_mtime_ns) == (copied.st_size, copied.st_mtime_ns):
             return None
     return SwapConflict(f"{file.origin} was opened while it was being moved; another version is kept as {file.target}")

@@ -10,7 +10,7 @@ _DATABASE_SUFFIXES = (".db", ".db3", ".sqlite", ".sqlite3", ".duckdb")
 
 
 def why_tied(path: str) -> str | None:
-    """Why the file has to stay in its folder. It opens the file, so it comes before any claim. Raises OSError."""
+    """Why the file has to stay in its folder. It opens the file, so it comes before any lease. Raises OSError."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
         header = file.read(_HEADER_BYTES)
     is_database = header == b"SQLite format 3\0" or header.startswith(b"DUCK", 8)

@@ -6,9 +6,9 @@ import stat
 import time
 from collections.abc import Callable, Sequence
 
-from elbowroom.fileops.claim import FileLease, InUse
-from elbowroom.fileops.spill import Quiet
-from elbowroom.fileops.swap import GRACE_S, NO_ROOM, SPARE_PREFIX, Folder, SwapConflict
+from elbowroom.fileops.lease import FileLease, InUse
+from elbowroom.fileops.spill import PauseWriters
+from elbowroom.fileops.swap import GRACE_S, NO_ROOM, SPARE_PREFIX, OpenFolder, SwapConflict
 
 Tree = dict[str, os.stat_result]  # by path; a folder comes before what it holds
 
@@ -33,7 +33,7 @@ def sync_file(path: str) -> None:
 def delete_tree(
     roots: Sequence[str],
     tree: Tree,
-    quiet: Quiet,
+    pause_writers: PauseWriters,
     announce: Callable[[], None],
     confirm: Callable[[], None] = lambda: None,
     *,
@@ -46,26 +46,26 @@ def delete_tree(
     """
     with contextlib.ExitStack() as stack:
         files = [path for path, status in tree.items() if not stat.S_ISDIR(status.st_mode)]
-        claims = [stack.enter_context(FileLease(os.path.realpath(path))) for path in files]
-        with quiet(os.path.dirname(roots[0])), contextlib.ExitStack() as times:
+        leases = [stack.enter_context(FileLease(os.path.realpath(path))) for path in files]
+        with pause_writers(os.path.dirname(roots[0])), contextlib.ExitStack() as times:
             announce()
             for folder in set(map(os.path.dirname, roots)) if unnoticed else ():
-                times.enter_context(times.enter_context(Folder(folder)).unnoticed(*map(os.path.basename, roots)))
-            for claim in claims:
-                claim.confirm()
+                times.enter_context(times.enter_context(OpenFolder(folder)).unnoticed(*map(os.path.basename, roots)))
+            for lease in leases:
+                lease.confirm()
             _require_same(roots, roots, tree)
             hidden = _hide(roots)
             try:
                 time.sleep(GRACE_S)
-                doomed = _require_same(roots, hidden, tree)
-                for claim in claims:
-                    claim.check(renamed=True)
+                found = _require_same(roots, hidden, tree)
+                for lease in leases:
+                    lease.check(renamed=True)
                 confirm()
             except BaseException:
                 _put_back(roots, hidden)
                 raise
             stack.close()
-            for path, status in reversed(doomed.items()):
+            for path, status in reversed(found.items()):
                 (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
 
 

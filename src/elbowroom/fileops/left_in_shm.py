@@ -5,7 +5,7 @@ import errno
 import os
 from collections.abc import Iterator
 
-from elbowroom.fileops.claim import is_open_elsewhere
+from elbowroom.fileops.lease import is_open_elsewhere
 from elbowroom.fileops.restore import copy_into_shm
 from elbowroom.limits.mounts import SHM
 

@@ -4,8 +4,8 @@ import os
 import tempfile
 from collections.abc import Callable
 
-from elbowroom.fileops.claim import InUse, users_of
 from elbowroom.fileops.copying import Progress, copy_file
+from elbowroom.fileops.lease import InUse, users_of
 from elbowroom.fileops.swap import SPARE_PREFIX
 
 

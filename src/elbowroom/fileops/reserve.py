@@ -62,7 +62,7 @@ class Reserve:
         return True
 
     def _take_named(self) -> None:
-        from elbowroom.fileops.swap import SPARE_PREFIX, Folder
+        from elbowroom.fileops.swap import SPARE_PREFIX, OpenFolder
 
         path = self._path or os.path.join(self._named_in or "", f"{SPARE_PREFIX}{os.urandom(4).hex()}.reserve")
 
@@ -71,7 +71,7 @@ class Reserve:
                 file.seek(offset)
                 file.write(os.urandom(size_bytes))  # zeros would be compressed away
 
-        with Folder(os.path.dirname(path)) as folder, folder.unnoticed():
+        with OpenFolder(os.path.dirname(path)) as folder, folder.unnoticed():
             if not self._path:
                 open(path, "xb").close()
                 self._path = path
@@ -98,7 +98,7 @@ class Reserve:
             with contextlib.suppress(OSError):
                 os.close(fd)
         if path:
-            from elbowroom.fileops.swap import Folder
+            from elbowroom.fileops.swap import OpenFolder
 
-            with contextlib.suppress(OSError), Folder(os.path.dirname(path)) as folder, folder.unnoticed():
+            with contextlib.suppress(OSError), OpenFolder(os.path.dirname(path)) as folder, folder.unnoticed():
                 folder.remove(os.path.basename(path))

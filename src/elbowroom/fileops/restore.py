@@ -7,12 +7,12 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from elbowroom.fileops.claim import FileLease, InUse
 from elbowroom.fileops.copying import Progress, are_identical, copy_file, data_bytes, sync_folder
+from elbowroom.fileops.lease import FileLease, InUse
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, is_store, store_of
-from elbowroom.fileops.spill_when_full import relink, stone_of
-from elbowroom.fileops.swap import SPARE_PREFIX, Folder
+from elbowroom.fileops.spill_when_full import intermediate_of, relink
+from elbowroom.fileops.swap import SPARE_PREFIX, OpenFolder
 from elbowroom.libc import born_ns
 from elbowroom.limits.memory import find_memory
 from elbowroom.limits.mounts import SHM, mount_of, read_mounts
@@ -30,7 +30,7 @@ class Found:
     links: dict[str, list[str]] = field(default_factory=dict)  # by target
     stores: set[str] = field(default_factory=set)
     probes: list[str] = field(default_factory=list)  # trial links that a kill left behind
-    detours: list[str] = field(default_factory=list)  # links that a kill left leading to a stepping stone, now gone
+    detours: list[str] = field(default_factory=list)  # links that a kill left leading to an intermediate link, now gone
 
     def links_to(self, file: Spilled) -> list[str]:
         return [*self.links.get(file.target, ()), *filter(file.is_linked_from, self.detours)]
@@ -44,10 +44,10 @@ def search(top: str, *, deep: bool = True) -> Found:
                 if entry.name.endswith(".probe") and os.path.basename(os.readlink(entry.path)) == MANIFEST:
                     found.probes.append(entry.path)
             elif entry.is_symlink():
-                stone = stone_of(entry.path)
-                if stone and not os.path.islink(stone):
+                intermediate = intermediate_of(entry.path)
+                if intermediate and not os.path.islink(intermediate):
                     found.detours.append(entry.path)
-                elif store_of(target := os.readlink(stone or entry.path)):
+                elif store_of(target := os.readlink(intermediate or entry.path)):
                     found.links.setdefault(target, []).append(entry.path)
             elif entry.is_dir(follow_symlinks=False) and is_store(entry.path):
                 found.stores.add(entry.path)
@@ -73,7 +73,7 @@ def add_links(file: Spilled, links: Iterable[str]) -> None:
         if was_renamed and not file.live_links():
             file.origin, file.links = unknown[0], unknown
         else:
-            file.links, file.carried = file.links + unknown, True
+            file.links, file.link_may_be_copied = file.links + unknown, True
         with contextlib.suppress(OSError):
             file.store.note(file, durable=True)
 
@@ -81,8 +81,10 @@ def add_links(file: Spilled, links: Iterable[str]) -> None:
 def note_unknown_twins(file: Spilled) -> None:
     """A link that has more names than are known was hard-linked where nobody saw it."""
     with contextlib.suppress(OSError):
-        if not file.carried and any(os.lstat(names[0]).st_nlink > len(names) for names in by_inode(file.live_links())):
-            file.carried = True
+        if not file.link_may_be_copied and any(
+            os.lstat(names[0]).st_nlink > len(names) for names in by_inode(file.live_links())
+        ):
+            file.link_may_be_copied = True
             file.store.note(file, durable=True)
 
 
@@ -116,10 +118,10 @@ def bring_home(file: Spilled, link: str, progress: Progress, twin: str | None = 
     """Replaces one link by a copy of the data, or by a hard link to `twin`. Raises InUse, SwapConflict or OSError."""
     home, name = os.path.split(link)
     partial = file.spare + ".part"
-    with Folder(home) as folder, FileLease(os.path.realpath(file.target)) as claim:
+    with OpenFolder(home) as folder, FileLease(os.path.realpath(file.target)) as lease:
 
         def advance(count: int) -> None:
-            claim.check()
+            lease.check()
             progress(count)
 
         old = folder.status(name)
@@ -134,12 +136,12 @@ def bring_home(file: Spilled, link: str, progress: Progress, twin: str | None = 
                 with folder.unnoticed():
                     os.link(twin, partial, dst_dir_fd=folder.fd)
             else:
-                _copy_into(folder, partial, claim.fd, advance)
+                _copy_into(folder, partial, lease.fd, advance)
                 if file.mode is not None:
                     os.chmod(partial, file.mode, dir_fd=folder.fd)
             with folder.unnoticed(name):
                 folder.rename(partial, file.spare)  # so that a `.part` is never anything but our own copy
-                folder.swap(name, file.spare, old, claim.confirm)
+                folder.swap(name, file.spare, old, lease.confirm)
                 folder.drop_old(file.spare)
         except BaseException:
             with folder.unnoticed():
@@ -148,7 +150,7 @@ def bring_home(file: Spilled, link: str, progress: Progress, twin: str | None = 
     sync_folder(home)
 
 
-def _copy_into(folder: Folder, name: str, source: int, progress: Progress) -> None:
+def _copy_into(folder: OpenFolder, name: str, source: int, progress: Progress) -> None:
     with folder.unnoticed():
         fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder.fd)
         folder.put_time_back()
@@ -182,7 +184,7 @@ def sweep(file: Spilled) -> list[str]:
         for name in (file.spare + ".part", file.spare, file.spare + ".old"):
             if not os.path.lexists(path := os.path.join(home, name)):
                 continue
-            with contextlib.suppress(OSError, InUse), Folder(home) as folder, folder.unnoticed():
+            with contextlib.suppress(OSError, InUse), OpenFolder(home) as folder, folder.unnoticed():
                 if name.endswith(".part") or file.is_linked_from(path) or _is_redundant(path, file, link):
                     folder.remove(name)
             if os.path.lexists(path):
@@ -214,7 +216,7 @@ def retire(file: Spilled, *, just_restored: bool) -> bool:
     if file.live_links():
         return False
     if os.path.lexists(file.target) and file.whole:
-        if file.carried or not (just_restored or any(_is_home(file, link) for link in file.links)):
+        if file.link_may_be_copied or not (just_restored or any(_is_home(file, link) for link in file.links)):
             return False
         try:
             FileLease(os.path.realpath(file.target)).close()

@@ -7,12 +7,12 @@ from functools import cache, partial
 
 from elbowroom.errors import ElbowroomError
 from elbowroom.fileops import restore
-from elbowroom.fileops.claim import FileLease, InUse
 from elbowroom.fileops.copying import Progress
+from elbowroom.fileops.lease import FileLease, InUse
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, Store, store_of
-from elbowroom.fileops.spill_when_full import stone_of
-from elbowroom.fileops.swap import Folder, SwapConflict
+from elbowroom.fileops.spill_when_full import intermediate_of
+from elbowroom.fileops.swap import OpenFolder, SwapConflict
 from elbowroom.limits.mounts import mount_of, read_mounts
 
 _MOST_LISTED = 20
@@ -58,7 +58,7 @@ class Restoration:
             else:
                 self.problems += [f"{link} leads to {target}, which is not there; is it mounted?" for link in links]
         for home, name in map(os.path.split, found.probes):
-            with contextlib.suppress(OSError), Folder(home) as folder, folder.unnoticed():
+            with contextlib.suppress(OSError), OpenFolder(home) as folder, folder.unnoticed():
                 folder.remove(name)
         for path in recorded_stores:  # once its last link has gone, nothing in the folder leads to a store
             if path not in self._stores:
@@ -77,7 +77,7 @@ class Restoration:
                 self._wanted[file] = list(dict.fromkeys([*self._wanted.get(file, []), link]))
             else:
                 advice = "its data is in the spill folder: elbowroom restore SPILL_DIR"
-                self.problems.append(f"{link} leads to {stone_of(link)}, which is gone; {advice}")
+                self.problems.append(f"{link} leads to {intermediate_of(link)}, which is gone; {advice}")
 
     def _open(self, path: str) -> Store | None:
         if path not in self._stores:

@@ -7,14 +7,14 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
-from elbowroom.fileops.claim import InUse, users_of
 from elbowroom.fileops.copying import Progress, copy_file
+from elbowroom.fileops.lease import InUse, users_of
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, Store
-from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX, Folder, SwapConflict
+from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX, OpenFolder, SwapConflict
 
 # Given a folder, keeps the job's hands off names, and makes room for a symlink there, for the length of a `with`.
-Quiet = Callable[[str], AbstractContextManager[object]]
+PauseWriters = Callable[[str], AbstractContextManager[object]]
 
 
 class CannotLink(Exception):
@@ -25,10 +25,10 @@ class CannotLink(Exception):
         self.lacks_room = error.errno in NO_ROOM
 
 
-def try_link(path: str, store: Store, quiet: Quiet) -> None:
+def try_link(path: str, store: Store, pause_writers: PauseWriters) -> None:
     """Raises CannotLink unless a symlink beside `path` can lead into the store."""
     home, name = os.path.dirname(path), f"{SPARE_PREFIX}{os.urandom(4).hex()}.probe"
-    with Folder(home) as folder, quiet(home), folder.unnoticed():
+    with OpenFolder(home) as folder, pause_writers(home), folder.unnoticed():
         make_link(folder, os.path.join(store.path, MANIFEST), name)
         folder.remove(name)
 
@@ -38,20 +38,20 @@ def spill_open(
     expected: os.stat_result,
     writer: int,
     switch: Callable[[str, str], bool],
-    quiet: Quiet,
+    pause_writers: PauseWriters,
     progress: Progress,
 ) -> None:
     """Moves a file that the frozen process `writer` is writing. `switch(target, link)` is that process's half."""
     path = file.origin
     home, name = os.path.split(path)
-    with _discarded_on_failure(file) as commit, Folder(home) as folder, open(path, "rb", buffering=0) as source:
+    with _discarded_on_failure(file) as commit, OpenFolder(home) as folder, open(path, "rb", buffering=0) as source:
         if not os.path.samestat(status := os.fstat(source.fileno()), expected):
             raise InUse("it was replaced meanwhile")
         _fill_durably(file, source.fileno(), progress)
         # The writer opens the target anew, whatever mode it gave the file when it made it.
         if is_read_only := not status.st_mode & stat.S_IWUSR:
             os.chmod(file.target, status.st_mode | stat.S_IWUSR)
-        with quiet(home), folder.unnoticed(name):
+        with pause_writers(home), folder.unnoticed(name):
             if users_of(path, status, besides=[writer]):
                 raise InUse("another process has it open")
             if not folder.holds(name, status) or os.fstat(source.fileno()).st_ctime_ns != status.st_ctime_ns:
@@ -69,10 +69,10 @@ def spill_open(
                 os.chmod(file.target, status.st_mode)
 
 
-def repoint(link: str, old: Spilled, new: Spilled, quiet: Quiet) -> None:
+def repoint(link: str, old: Spilled, new: Spilled, pause_writers: PauseWriters) -> None:
     """Makes a link skip `old`, whose target has itself become a link to `new`."""
     home, name = os.path.split(link)
-    with Folder(home) as folder, quiet(home), folder.unnoticed(name):
+    with OpenFolder(home) as folder, pause_writers(home), folder.unnoticed(name):
         status = folder.status(name)
         if not old.is_linked_from(link):
             raise InUse("it was changed meanwhile")
@@ -97,7 +97,7 @@ def give_up(file: Spilled, error: Exception) -> None:
     """Deletes the target of a move that failed, unless it may be needed after all."""
     with contextlib.suppress(OSError):
         if isinstance(error, SwapConflict):
-            file.carried = True
+            file.link_may_be_copied = True
             file.store.note(file)
         elif file.target in file.store.files and not file.live_links():
             file.store.discard(file)
@@ -125,7 +125,7 @@ def _fill_durably(file: Spilled, source: int, progress: Progress) -> None:
     file.store.note_whole([file])
 
 
-def make_link(folder: Folder, target: str, name: str, *, is_patient: bool = True) -> None:
+def make_link(folder: OpenFolder, target: str, name: str, *, is_patient: bool = True) -> None:
     try:
         folder.symlink(target, name, is_patient=is_patient)
     except FileNotFoundError:

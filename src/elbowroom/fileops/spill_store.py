@@ -22,10 +22,11 @@ from elbowroom.limits.mounts import bare_mount_point
 
 FORMAT = 1
 PREFIX = "elbowroom-"
-STONE_SUFFIX = ".via"
+INTERMEDIATE_SUFFIX = ".via"
 
 _SHORT_NAMES_BYTES = 21
-_FACTS = {"origin": str, "links": list, "whole": bool, "carried": bool, "folder_inode": int, "born_ns": int}
+_FIELD_TYPES = {"origin": str, "links": list, "whole": bool, "carried": bool, "folder_inode": int, "born_ns": int}
+_ATTRIBUTES = {name: name for name in _FIELD_TYPES} | {"carried": "link_may_be_copied"}  # of `Spilled`, by stored name
 _TEMPORARY_MARK = re.compile(
     r"\.(incomplete|partial|part|te?mp|(cr)?download)(?=$|[._-])|[_-](incomplete|te?mp)(?=$|\.)|^\.?tmp[._-]?|~$", re.I
 )
@@ -41,7 +42,7 @@ class Spilled:
     origin: str  # the name that it had last
     links: list[str] = field(default_factory=list)  # the symlinks that are known to lead to it
     whole: bool = False  # recorded before any link is made, so a target without it is an unfinished copy
-    carried: bool = False  # there may be links that nobody knows of, so it is never deleted
+    link_may_be_copied: bool = False  # to a place that nobody knows of, so the target is never deleted
     folder_inode: int = 0  # of the folder that it left, by which a renamed folder is told from a copy of it
     born_ns: int = 0  # of the original, by which it is known if it turns out never to have left
     mode: int | None = None  # the original's, in a bucket, which keeps none
@@ -52,9 +53,9 @@ class Spilled:
         return f"{SPARE_PREFIX}{zlib.crc32(os.fsencode(self.target)):08x}"
 
     @property
-    def stone_name(self) -> str:
-        """Of its stepping stone, if it needs one. A link to that is known by this name, even once the stone is gone."""
-        return self.spare + STONE_SUFFIX
+    def intermediate_name(self) -> str:
+        """The name of its intermediate link, if it needs one. It identifies a link to that, even once that is gone."""
+        return self.spare + INTERMEDIATE_SUFFIX
 
     @property
     def size_bytes(self) -> int:
@@ -80,7 +81,7 @@ class Spilled:
             os.symlink(journal, self.target + journal.removeprefix(database_of(journal)))
 
     def _is_meant_by(self, link_text: str) -> bool:
-        return link_text == self.target or os.path.basename(link_text) == self.stone_name
+        return link_text == self.target or os.path.basename(link_text) == self.intermediate_name
 
     def is_linked_from(self, path: str) -> bool:
         try:
@@ -104,13 +105,14 @@ class Store:
 
     def __init__(self, path: str, *, may_create: bool) -> None:
         self.path = path
+        self.folder = os.path.dirname(path)  # the spill folder
         self.is_bucket = is_bucket(path)
         self.upload_cache: UploadCache | None = None  # where a bucket's files wait before it has them
         self.files: dict[str, Spilled] = {}  # by target
         self.is_damaged = False  # its manifest is, so nothing in it is deleted
         self.manifest = (BucketManifest if self.is_bucket else Manifest)(path, may_create=may_create)
-        self._shelves: dict[str, tuple[str, set[str]]] = {}  # by home folder: its subfolder here, and the names used
-        self._shelf_count = 0
+        self._subfolders: dict[str, tuple[str, set[str]]] = {}  # by home folder: its subfolder here, and the names used
+        self._subfolder_count = 0
 
     @classmethod
     def create(cls, spill_folder: str, run_id: str, *, sync: bool = True) -> "Store":
@@ -159,12 +161,12 @@ class Store:
             if entry.get("gone"):
                 self.files.pop(target, None)
             else:
-                facts = {name: entry[name] for name in _FACTS}
-                self.files[target] = Spilled(self, target, mode=entry.get("mode"), **facts)
+                fields = {attribute: entry[name] for name, attribute in _ATTRIBUTES.items()}
+                self.files[target] = Spilled(self, target, mode=entry.get("mode"), **fields)
         self.is_damaged |= any(not os.path.lexists(target) for target in self.files.keys() - begun)  # a garbled name
         if self.is_damaged:  # the lost line may have said that a copy was finished, or that its link was copied
             for file in self.files.values():
-                file.whole = file.carried = True
+                file.whole = file.link_may_be_copied = True
 
     def is_intact(self) -> bool:
         """False once someone has deleted it, as a purge of scratch space does."""
@@ -196,26 +198,26 @@ class Store:
             if most_bytes:
                 room_bytes = most_bytes - len(os.fsencode(self.path)) - len("/1000000-shm/")
                 label, name = "shm", _lasting_name(os.fsdecode(os.fsencode(name)[-room_bytes:]))
-            shelf, names = self._shelves.get(folder, ("", {name}))
-            # A job that resolves links can change the shelf, and a filesystem may take `A.pt` and `a.pt` for one name.
-            is_there = folder in inodes or os.path.isdir(shelf)
-            if name in names or not is_there or os.path.lexists(os.path.join(shelf, name)):
-                shelf, names = self._shelves[folder] = (self._new_shelf(folder, label), set())
+            subfolder, names = self._subfolders.get(folder, ("", {name}))
+            # A job that resolves links can change the subfolder, and a filesystem may take `A.pt` for `a.pt`.
+            is_there = folder in inodes or os.path.isdir(subfolder)
+            if name in names or not is_there or os.path.lexists(os.path.join(subfolder, name)):
+                subfolder, names = self._subfolders[folder] = (self._new_subfolder(folder, label), set())
             names.add(name)
             inodes[folder] = inodes.get(folder) or os.stat(folder).st_ino
-            target = os.path.join(shelf, name)
+            target = os.path.join(subfolder, name)
             files.append(Spilled(self, target, path, [path], folder_inode=inodes[folder], born_ns=born_ns(path)))
         self._append(*map(self._entry, files))
         self.files.update((file.target, file) for file in files)
         return files
 
-    def _new_shelf(self, folder: str, label: str) -> str:
-        self._shelf_count += 1
-        shelf = os.path.join(self.path, f"{self._shelf_count}-{label}")
-        os.mkdir(shelf, 0o700)
+    def _new_subfolder(self, folder: str, label: str) -> str:
+        self._subfolder_count += 1
+        subfolder = os.path.join(self.path, f"{self._subfolder_count}-{label}")
+        os.mkdir(subfolder, 0o700)
         with contextlib.suppress(OSError):
-            _admit_as(folder, shelf)
-        return shelf
+            _admit_as(folder, subfolder)
+        return subfolder
 
     def sync_names(self, files: list[Spilled]) -> None:
         for folder in {self.path, *(os.path.dirname(file.target) for file in files)}:
@@ -233,7 +235,8 @@ class Store:
     def _entry(self, file: Spilled) -> dict[str, Any]:
         within = os.sep.join(file.target.split(os.sep)[-2:])
         mode = {} if file.mode is None else {"mode": file.mode}
-        return {"target": within, **{name: getattr(file, name) for name in _FACTS}, **mode}
+        fields = {name: getattr(file, attribute) for name, attribute in _ATTRIBUTES.items()}
+        return {"target": within, **fields, **mode}
 
     def discard(self, file: Spilled) -> None:
         """Deletes the target."""
@@ -327,7 +330,7 @@ def _is_sound(entry: dict[str, Any]) -> bool:
     mode = entry.get("mode", 0)
     if not isinstance(mode, int) or not 0 <= mode <= 0o7777:
         return False
-    if not all(isinstance(entry.get(name), kind) for name, kind in _FACTS.items()):
+    if not all(isinstance(entry.get(name), kind) for name, kind in _FIELD_TYPES.items()):
         return False
     return all(_is_path(path) and os.path.isabs(path) for path in (entry["origin"], *entry["links"]))
 
@@ -339,7 +342,7 @@ def _is_path(value: object) -> TypeGuard[str]:
         return False
 
 
-def _admit_as(folder: str, shelf: str) -> None:
+def _admit_as(folder: str, subfolder: str) -> None:
     """Lets in those who could reach the file at home, and nobody else."""
     group = os.stat(folder).st_gid
     others = members = True
@@ -350,7 +353,7 @@ def _admit_as(folder: str, shelf: str) -> None:
         if folder == (folder := os.path.dirname(folder)):
             break
     try:
-        os.chown(shelf, -1, group)
+        os.chown(subfolder, -1, group)
     except PermissionError:  # it keeps a group of ours, whose members are like anyone else at home
         members = others
-    os.chmod(shelf, 0o700 | (stat.S_IXGRP if members else 0) | (stat.S_IXOTH if others else 0))
+    os.chmod(subfolder, 0o700 | (stat.S_IXGRP if members else 0) | (stat.S_IXOTH if others else 0))

@@ -1,7 +1,7 @@
 """Spills a file from a disk that has no room even for the symlink, and no reserve to lend.
 
-ext4 and tmpfs keep a short link in the inode. So the name first leads through a short link elsewhere, a stepping stone,
-and gets its real link out of the room that this frees.
+ext4 and tmpfs keep a short link in the inode. So the name first leads through an intermediate link with a short
+path, and gets its real link out of the room that this frees.
 """
 
 import contextlib
@@ -10,17 +10,17 @@ import os
 
 from elbowroom.fileops.batch import Batch
 from elbowroom.fileops.copying import Progress, sync_folder
-from elbowroom.fileops.spill import CannotLink, Quiet
-from elbowroom.fileops.spill_store import STONE_SUFFIX, Spilled
-from elbowroom.fileops.swap import SPARE_PREFIX, Folder, SwapConflict
+from elbowroom.fileops.spill import CannotLink, PauseWriters
+from elbowroom.fileops.spill_store import INTERMEDIATE_SUFFIX, Spilled
+from elbowroom.fileops.swap import SPARE_PREFIX, OpenFolder, SwapConflict
 
 _SHORT_FOLDERS = ("/var/tmp", "/tmp", "/dev/shm")  # the most lasting first, in case of a kill between the two steps
 _SHORT_LINK_BYTES = 59
 
 
-def takes_short_link(path: str, quiet: Quiet) -> bool:
+def takes_short_link(path: str, pause_writers: PauseWriters) -> bool:
     home, name = os.path.dirname(path), f"{SPARE_PREFIX}{os.urandom(4).hex()}.probe"
-    with contextlib.suppress(OSError), Folder(home) as folder, quiet(home), folder.unnoticed():
+    with contextlib.suppress(OSError), OpenFolder(home) as folder, pause_writers(home), folder.unnoticed():
         folder.symlink(os.sep, name, is_patient=False)
         folder.remove(name)
         return True
@@ -30,29 +30,29 @@ def takes_short_link(path: str, quiet: Quiet) -> bool:
 def swap_when_full(batch: Batch, progress: Progress) -> None:
     """In place of `batch.swap`; the first file makes room for the others' links. Raises like it, or SwapConflict."""
     move = batch.pending[0]
-    path = move.claim.path
-    move.by_way_of = stone = _short_link_to(move.file)
+    path = move.lease.path
+    move.by_way_of = intermediate = _short_link_to(move.file)
     try:
         batch.swap(contextlib.nullcontext, progress)
     finally:
-        if stone_of(path) != stone:
+        if intermediate_of(path) != intermediate:
             with contextlib.suppress(OSError):
-                os.unlink(stone)
+                os.unlink(intermediate)
         else:
             try:
                 relink(path, move.file)
             except OSError as error:
-                problem = f"{path} leads to its data only through {stone} ({error.strerror})"
+                problem = f"{path} leads to its data only through {intermediate} ({error.strerror})"
                 raise SwapConflict(f"{problem}; link it to {move.file.target}") from None
 
 
 def relink(link: str, file: Spilled) -> None:
-    """Makes a link skip its stepping stone, if it has one, as it may after a kill. Raises OSError."""
-    if not (stone := stone_of(link)) or not file.is_linked_from(link):
+    """Makes a link skip its intermediate link, if it has one, as it may after a kill. Raises OSError."""
+    if not (intermediate := intermediate_of(link)) or not file.is_linked_from(link):
         return
     home, name = os.path.split(link)
     spare = f"{SPARE_PREFIX}{os.urandom(4).hex()}"
-    with Folder(home) as folder, folder.unnoticed(name):
+    with OpenFolder(home) as folder, folder.unnoticed(name):
         status = folder.status(name)
         folder.symlink(file.target, spare)
         with contextlib.suppress(OSError):
@@ -60,21 +60,21 @@ def relink(link: str, file: Spilled) -> None:
         folder.rename(spare, name)
     sync_folder(home)
     with contextlib.suppress(OSError):
-        os.unlink(stone)
+        os.unlink(intermediate)
 
 
-def stone_of(link: str) -> str | None:
+def intermediate_of(link: str) -> str | None:
     with contextlib.suppress(OSError):
         target = os.readlink(link)
-        if os.path.basename(target).startswith(SPARE_PREFIX) and target.endswith(STONE_SUFFIX):
+        if os.path.basename(target).startswith(SPARE_PREFIX) and target.endswith(INTERMEDIATE_SUFFIX):
             return target
     return None
 
 
 def _short_link_to(file: Spilled) -> str:
     """In the spill folder if its path is short enough, since that lasts as long as the data."""
-    for folder in (os.path.dirname(file.store.path), *_SHORT_FOLDERS):
-        link = os.path.join(folder, file.stone_name)
+    for folder in (file.store.folder, *_SHORT_FOLDERS):
+        link = os.path.join(folder, file.intermediate_name)
         if len(os.fsencode(link)) <= _SHORT_LINK_BYTES:
             with contextlib.suppress(OSError):
                 os.symlink(file.target, link)

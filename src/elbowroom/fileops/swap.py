@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from elbowroom import libc
-from elbowroom.fileops.claim import InUse
+from elbowroom.fileops.lease import InUse
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 SPARE_PREFIX = ".elbowroom-"
@@ -27,7 +27,7 @@ class SwapConflict(Exception):
     """
 
 
-class Folder:
+class OpenFolder:
     """An open folder, so that what is done in it lands there even if it is renamed meanwhile."""
 
     def __init__(self, path: str) -> None:
@@ -36,7 +36,7 @@ class Folder:
         self._times: tuple[int, int] | None = None
         self._is_crowded = self._was_changed = False
 
-    def __enter__(self) -> "Folder":
+    def __enter__(self) -> "OpenFolder":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -131,7 +131,7 @@ class Folder:
             confirm(renamed=False)
             self._require(name, old)
             if self._exchange(name, spare):
-                yield from self._settle(name, spare, old, new, confirm)
+                yield from self._commit_or_undo(name, spare, old, new, confirm)
             else:
                 yield from self._swap_by_rename(name, spare, old, new, confirm)
         except BaseException:
@@ -146,7 +146,7 @@ class Folder:
         if not self.holds(name, old):
             raise InUse("it was renamed, replaced or deleted meanwhile")
 
-    def _settle(
+    def _commit_or_undo(
         self, name: str, spare: str, old: os.stat_result, new: os.stat_result, confirm: Callable[..., None]
     ) -> Iterator[None]:
         try:
@@ -158,7 +158,7 @@ class Folder:
                 if self.holds(name, new):
                     self._exchange(name, spare)
             if not self.holds(spare, new):
-                raise self._tangled(name, spare) from error
+                raise self._conflict(name, spare) from error
             raise
 
     def _swap_by_rename(
@@ -192,10 +192,10 @@ class Folder:
                 self._require(name, new)
                 self.rename(way_back, name)
             except (OSError, InUse):
-                raise self._tangled(name, way_back) from error
+                raise self._conflict(name, way_back) from error
             raise
 
-    def _tangled(self, name: str, spare: str) -> SwapConflict:
+    def _conflict(self, name: str, spare: str) -> SwapConflict:
         path = os.path.join(self.path, name)
         return SwapConflict(f"{path} changed while it was being moved; another version is kept beside it as {spare}")
 

@@ -12,9 +12,9 @@ from elbowroom.checkpoints.retention import Cut
 from elbowroom.errors import ElbowroomError
 from elbowroom.fileops import restore
 from elbowroom.fileops.batch import Batch
-from elbowroom.fileops.claim import FileLease, InUse
 from elbowroom.fileops.copying import Progress
 from elbowroom.fileops.delete import delete_tree, sync_file
+from elbowroom.fileops.lease import FileLease, InUse
 from elbowroom.fileops.spill import CannotLink, try_link
 from elbowroom.fileops.spill_store import Store, store_of
 from elbowroom.fileops.spill_when_full import swap_when_full
@@ -65,7 +65,7 @@ class Executor:
             # A link that the manifest does not list is a copy, and its original may be anywhere.
             if file and link in file.links:
                 restore.add_links(file, filter(file.is_linked_from, self._links_around.get(file.target, ())))
-                if step.tree[link].st_nlink == 1 and not file.carried and not file.live_links():
+                if step.tree[link].st_nlink == 1 and not file.link_may_be_copied and not file.live_links():
                     file.store.discard(file)
 
     @cached_property

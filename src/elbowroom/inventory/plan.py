@@ -41,7 +41,7 @@ class Step:
 
 
 @dataclass
-class Plan:
+class FolderPlan:
     steps: list[Step] = field(default_factory=list)
     spared: dict[str, str] = field(default_factory=dict)  # the reason, by path or pattern
     is_blocked: bool = False  # by a live job, at least in part
@@ -62,11 +62,11 @@ class Planner(Situation):
         self._folder_reasons: dict[str, str | None] = {}
         self._only_named = only_named
         self._places = ProtectedPlaces()
-        self._plan = Plan()
+        self._plan = FolderPlan()
 
-    def plan(self, *, keep: int = 0, thin: int = 0, spill_room: dict[str, int] | None = None) -> Plan:
+    def plan(self, *, keep: int = 0, thin: int = 0, spill_room: dict[str, int] | None = None) -> FolderPlan:
         """As in a run, what can be spilled is neither thinned nor deleted. `spill_room` is free bytes by folder."""
-        self._plan, room = Plan(), dict(spill_room or {})
+        self._plan, room = FolderPlan(), dict(spill_room or {})
         counts: dict[Action, int] = {"thin": thin, "delete": keep}  # a deletion replaces a thinning
         for inspected in self._inventory.all_series:
             if self._only_named and not inspected.series.is_named:

@@ -22,7 +22,7 @@ OVERFLOW_OFF = "off"
 
 @dataclass
 class Options:
-    """`elbowroom room` may change `spill` and `keep` while the job runs, so read them when they are needed."""
+    """The values of `OPTIONS`. `elbowroom room` may change some while the job runs, so read each when it is needed."""
 
     wait_s: float | None = None  # None: not chosen, so the default may be shortened to beat a known deadline
     spill: list[str] = field(default_factory=list)
@@ -36,15 +36,21 @@ class Options:
     overflow: str | None = None  # a folder, or OVERFLOW_OFF; None: elbowroom chooses one
     gpu_overflow: int | None = None  # bytes, and 0 is off; None: not chosen, and so off
 
+    @property
+    def remedies(self) -> list["Option"]:
+        """The options in force that allow moving or deleting files."""
+        return [option for option in OPTIONS if option.is_remedy and getattr(self, option.field)]
+
 
 class Option(NamedTuple):
-    """Its name is the argument of `guard()`, and gives the flag and the variable."""
+    """One row of `OPTIONS`. Its name is the argument of `guard()`, and gives the flag and the variable."""
 
     name: str
     metavar: str | None  # None for a switch
     parse: Callable[[Any], Any]
     help: str
     split: Callable[[str], list[str]] | None = None  # of the variable, if the option may be repeated
+    is_remedy: bool = False  # a run without any such option loads no remedy
 
     @property
     def field(self) -> str:
@@ -155,18 +161,27 @@ OPTIONS = (
         "how long every write waits for room: 90s, 2h, 0 or forever "
         "(default: 12h, but 1h under a scheduler or in CI, and only briefly for caches and logs)",
     ),
-    Option("spill", "DIR", parse_spill, "when a disk is full, move this run's files to DIR", _split_folders),
-    Option("keep", "N", parse_keep, "when a disk is full, delete this run's checkpoints, except the newest N"),
+    Option(
+        "spill", "DIR", parse_spill, "when a disk is full, move this run's files to DIR", _split_folders, is_remedy=True
+    ),
+    Option(
+        "keep",
+        "N",
+        parse_keep,
+        "when a disk is full, delete this run's checkpoints, except the newest N",
+        is_remedy=True,
+    ),
     Option(
         "thin",
         "N",
         partial(parse_keep, flag="--thin"),
         "when a disk is full, delete the optimizer state in this run's checkpoints, except in the newest N",
+        is_remedy=True,
     ),
     Option(
         "checkpoints", "GLOB", parse_glob, "count these as this run's checkpoints, whoever wrote them", _split_paths
     ),
-    Option("on_full", "CMD", str, "when a disk is full, run this shell command"),
+    Option("on_full", "CMD", str, "when a disk is full, run this shell command", is_remedy=True),
     Option("overflow", "DIR|off", _parse_overflow, "where memory goes when RAM is full (default: a local disk)"),
     Option(
         "gpu_overflow",

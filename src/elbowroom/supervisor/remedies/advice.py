@@ -21,7 +21,8 @@ from elbowroom.limits.suggest import suggest_spill_folder
 from elbowroom.supervisor.core.held_call import HeldCall
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.holds.notice import bytes_to_finish
-from elbowroom.supervisor.remedies.dry_run import deleting_commands, would_spill
+from elbowroom.supervisor.remedies.prune.dry_run import deleting_commands
+from elbowroom.supervisor.remedies.spill.dry_run import would_spill
 from elbowroom.units import format_size
 
 if TYPE_CHECKING:

@@ -32,7 +32,7 @@ _ENTRY_BYTES = 60
 _QUIET_S = 1.0
 _MOST_REWRITES = 3  # of a small file: a log never stops changing
 
-_Facts = tuple[int, int, int, bool, bool]  # inode, size, mtime_ns, replaced, whether the job went back to it
+_Entry = tuple[int, int, int, bool, bool]  # inode, size, mtime_ns, replaced, whether the job went back to it
 
 
 def _is_sound(file: WrittenFile) -> bool:
@@ -53,7 +53,7 @@ class EarlierAttempts:
         self._job = job
         restarts = os.environ.get("SLURM_RESTART_COUNT", "")
         self._attempt = int(restarts) if restarts.isdecimal() else 0
-        self._recorded: dict[str, tuple[_Facts, int]] = {}
+        self._recorded: dict[str, tuple[_Entry, int]] = {}
         self._spent_bytes = 0
         self._version = 0
 
@@ -67,19 +67,19 @@ class EarlierAttempts:
         self._note_revisits(files)
         files = list(filter(_is_sound, files))
         weighty = {os.path.dirname(file.path) for file in files if file.size >= MIB}
-        by_folder: dict[str, dict[str, _Facts]] = {}
+        by_folder: dict[str, dict[str, _Entry]] = {}
         for file in files:
             folder, name = os.path.split(file.path)
-            facts = (file.inode, file.size, file.mtime_ns, file.replaced, file in self._revisited)
+            entry = (file.inode, file.size, file.mtime_ns, file.replaced, file in self._revisited)
             before, times = self._recorded.get(file.path, (None, 0))
             is_minor = folder not in weighty and self._spent_bytes > _BUDGET_BYTES / 4
-            if facts == before or is_minor or (times >= _MOST_REWRITES and file.size < MIB and not last):
+            if entry == before or is_minor or (times >= _MOST_REWRITES and file.size < MIB and not last):
                 continue
             if not last and time.time() - file.changed_at < _QUIET_S:
                 self._version = 0
             elif self._spent_bytes <= _BUDGET_BYTES:
-                by_folder.setdefault(folder, {})[name] = facts
-                self._recorded[file.path] = (facts, times + 1)
+                by_folder.setdefault(folder, {})[name] = entry
+                self._recorded[file.path] = (entry, times + 1)
                 self._spent_bytes += len(name) + _ENTRY_BYTES
         for folder, entries in by_folder.items():
             made, above = 0, folder
@@ -129,8 +129,8 @@ class EarlierAttempts:
         entries = {}
         for journal in journals:
             for record in journal.all("created"):
-                for name, facts in record["files"].items():
-                    entries[os.path.join(record["folder"], name)] = (facts, record["made"])
+                for name, entry in record["files"].items():
+                    entries[os.path.join(record["folder"], name)] = (entry, record["made"])
             self._links.are_complete &= not journal.has_gaps  # a lost line may have told of a link, or of a read
             for linked in journal.all("linked"):
                 self._links.are_complete &= linked["links"] is not None
@@ -140,9 +140,9 @@ class EarlierAttempts:
             for remedy in journal.all("remedy", action="delete"):
                 gone = [root for root in remedy.get("roots", ()) if not os.path.lexists(root)]
                 toolkit().keep.note_deleted(gone, folders={root for root in gone if root not in entries})
-        for path, (facts, made) in entries.items():
+        for path, (entry, made) in entries.items():
             with contextlib.suppress(OSError):
-                self._adopt_file(path, facts, made, toolkit())
+                self._adopt_file(path, entry, made, toolkit())
 
     def _earlier(self, own: Start) -> Iterator[Journal]:
         """One allocation may also run unrelated commands, and those are no attempts of this one."""
@@ -170,13 +170,13 @@ class EarlierAttempts:
             sweep(file)
             if file.whole and (links := file.live_links()):
                 file.links = links
-                file.carried |= not ended_well  # nobody saw what the job did after its supervisor was killed
+                file.link_may_be_copied |= not ended_well  # nobody saw what the job did after its supervisor was killed
                 toolkit.spilled_links.add(file, None)
             else:
                 retire(file, just_restored=False)
 
-    def _adopt_file(self, path: str, facts: _Facts, made: int, toolkit: Toolkit) -> None:
-        inode, size, mtime_ns, replaced, read_back = facts
+    def _adopt_file(self, path: str, entry: _Entry, made: int, toolkit: Toolkit) -> None:
+        inode, size, mtime_ns, replaced, read_back = entry
         own, data, spilled = os.lstat(path), os.stat(path), toolkit.spilled_links.at_link(path)
         is_ours = spilled is not None or (stat.S_ISREG(own.st_mode) and own.st_ino == inode)
         if not is_ours or (data.st_size, data.st_mtime_ns) != (size, mtime_ns):

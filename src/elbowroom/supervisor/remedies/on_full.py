@@ -38,7 +38,7 @@ class OnFull(Remedy):
         if is_running or (was_useless and time.monotonic() < self._due.get(hold.mount, -math.inf)):
             return False
         sample = self._disks.sample(hold.mount)
-        facts = {
+        variables = {
             "ELBOWROOM_FULL_RUN": self._run.id,
             "ELBOWROOM_FULL_MOUNT": hold.mount,
             "ELBOWROOM_FULL_PATH": hold.path,
@@ -51,7 +51,7 @@ class OnFull(Remedy):
         self._worker.act("on-full", hold.path, 0, text)
         self._run.say(text)
         self._last, self._due[hold.mount] = hold, time.monotonic() + _AGAIN_S
-        self._thread = threading.Thread(target=self._execute, args=(command, facts), name="on-full", daemon=True)
+        self._thread = threading.Thread(target=self._execute, args=(command, variables), name="on-full", daemon=True)
         self._thread.start()
         best, gained_at, options = self._room(hold.mount), time.monotonic(), self._options()
         while self._thread.is_alive():
@@ -71,12 +71,12 @@ class OnFull(Remedy):
         sample = self._disks.sample(mount)
         return usable_bytes(sample) + (usable_inodes(sample) or 0)
 
-    def _execute(self, command: str, facts: dict[str, str]) -> None:
+    def _execute(self, command: str, variables: dict[str, str]) -> None:
         try:
-            status = run_command(command, facts, self._run.processes.strangers.add)
+            status = run_command(command, variables, self._run.processes.strangers.add)
             problem = status and (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
         except OSError as error:
             problem = f"could not start: {error.strerror}"
         if problem:
-            self._worker.failed("on-full", facts["ELBOWROOM_FULL_PATH"], problem)
+            self._worker.failed("on-full", variables["ELBOWROOM_FULL_PATH"], problem)
             self._run.say(f"the --on-full command {problem}")

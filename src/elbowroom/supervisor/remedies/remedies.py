@@ -20,8 +20,7 @@ from elbowroom.supervisor.remedies.safety.job_links import JobLinks
 from elbowroom.supervisor.remedies.worker import Worker
 
 if TYPE_CHECKING:
-    from elbowroom.checkpoints import Checkpoint, Series
-    from elbowroom.fileops.delete import Tree
+    from elbowroom.checkpoints import Series
     from elbowroom.journal.records import FailureRecord, HoldRecord, Record, RoomRecord
     from elbowroom.protocol.messages import Message, Reply, RoomMessage
     from elbowroom.supervisor.core.held_call import HeldCall
@@ -38,10 +37,13 @@ if TYPE_CHECKING:
 
 _STALLED_S = 30.0
 _ASK_AGAIN_S = 5.0  # calls can fail by the hundred
-_TICK_S, _HELD_TICK_S = 1.0, 0.1
+_ADVISE_AGAIN_S = 60.0  # advice takes up to a second, and holds can come one after another
+_TICK_S = 1.0
 
 
 class Remedies(Part):
+    """Offers held calls to the remedies, which it loads at the first flag, and answers `elbowroom room`."""
+
     def __init__(self, run: Run, disks: Disks, holds: Holds, saves: Saves | None, runaways: Runaways | None) -> None:
         self.run = run
         self._disks = disks
@@ -73,10 +75,9 @@ class Remedies(Part):
 
     def _allow_remedies(self) -> None:
         options = self.run.options
-        if options.checkpoints:
+        if options.remedies or options.checkpoints:
             self._loaded()
-        if options.spill or options.thin or options.keep or options.on_full:
-            self._loaded()
+        if options.remedies:
             self.run.shared.remedies = 1
             self.run.shared.can_move = bool(options.spill)
 
@@ -108,27 +109,31 @@ class Remedies(Part):
                 if self.run.options.spill:
                     self._reserves.take_early(start.get("command", []))
             for remedy in self._remedies:
-                remedy.before_job()
+                remedy.take_up_options()
         except Exception as error:
             self.run.report_bug(error, "files of earlier attempts are left alone")
+        self._enlist_remedies()
+
+    def _enlist_remedies(self) -> None:
+        """Makes them parts of the run, which hear of an event after this one has."""
+        parts = self.run.loop.parts
+        parts.extend([remedy for remedy in self._remedies if remedy.is_on and remedy not in parts])
+
+    @property
+    def _may_act(self) -> bool:
+        """The remedies rely on what the others have heard, so one that is switched off stops them all."""
+        return self.is_on and all(remedy.is_on for remedy in self._remedies)
 
     def on_event(self, event: Event) -> None:
         if event.kind == EventKind.WRITE:
             self._reserves.wrote(event.path)
         self._links.on_event(event)
         self._reads.on_event(event)
-        for remedy in self._remedies:
-            remedy.on_event(event)
 
     def on_record(self, record: Record) -> None:
-        for remedy in self._remedies:
-            remedy.on_record(record)
-        if record["k"] == "give_up" and record["reason"] == give_up_reasons.CTRL_C:
-            self._explain_delay()
-
-    def _explain_delay(self) -> None:
-        """The job may be finishing its last save, so a remedy goes on, and the held thread sees the signal after it."""
-        if any(hold.being_remedied for hold in self._holds.waiting.values()):
+        """Says why Ctrl-C seems to do nothing: a remedy goes on, since the job may be finishing its last save."""
+        is_ctrl_c = record["k"] == "give_up" and record["reason"] == give_up_reasons.CTRL_C
+        if is_ctrl_c and any(hold.being_remedied for hold in self._holds.waiting.values()):
             self.run.say(
                 f"still making room for the job; to stop, Ctrl-C again or: elbowroom room {self.run.id} --give-up"
             )
@@ -136,38 +141,32 @@ class Remedies(Part):
     def on_hold(self, hold: HeldCall) -> bool:
         if self._reserves.give_back(hold):
             return True
-        if not (self._toolkit and self.run.shared.remedies) or self._would_feed_runaway(hold):
+        if not (self._toolkit and self.run.shared.remedies and self._may_act) or self._would_feed_runaway(hold):
             return False
-        self.run.loop.tick_soon(self, _HELD_TICK_S)
         self._toolkit.rounds.offer(hold)
         return True
 
     def make_room_ahead(self, mount: str, need_bytes: int) -> None:
-        if self.is_on and self._toolkit and self.run.options.spill:
-            self._worker.submit(partial(self._toolkit.ahead.make_room, mount, need_bytes))
+        """Spills until the next save fits, on a mount that has run out before."""
+        if self._toolkit and self.run.options.spill and self._may_act:
+            self._worker.submit(partial(self._toolkit.spill.make_room_ahead, mount, need_bytes))
 
     def would_prune(self, pattern: str) -> tuple[bool, bool]:
         """Whether `--thin` and `--keep` would delete from a series, once it has saves enough."""
-        from elbowroom.checkpoints.retention import Action, Spared
-        from elbowroom.supervisor.remedies.dry_run import dry_run
+        from elbowroom.supervisor.remedies.prune.dry_run import would_cut
 
-        def would_cut(series: Series, action: Action) -> bool:
-            try:
-                mount = self.run.mounts.holding(series.members[0].path).point
-                outcome = self.run.loop.on_mount(mount, partial(dry_run, self._objections(), series, action))
-            except OSError:
-                return False
-            return not isinstance(outcome, Spared)
-
-        series = next((each for each in self._series() if each.pattern == pattern), None)
-        return (would_cut(series, "thin"), would_cut(series, "delete")) if series else (False, False)
+        for series in self._series():
+            if series.pattern == pattern:
+                would_thin = would_cut(self.run, self._objections(), series, "thin")
+                return would_thin, would_cut(self.run, self._objections(), series, "delete")
+        return False, False
 
     def can_spill(self, short: HoldRecord | FailureRecord) -> bool:
         if short["room"] and usable_inodes(short["room"]) == 0 and not short["need_bytes"]:
             return False  # a link takes an inode too
         if self.run.options.spill:
             return True  # the remedy is about to be asked in earnest, and says itself why not
-        from elbowroom.supervisor.remedies.dry_run import would_spill
+        from elbowroom.supervisor.remedies.spill.dry_run import would_spill
 
         mount = short["mount"]
         asked_at, answer = self._can_spill.get(mount, (-math.inf, False))
@@ -179,7 +178,7 @@ class Remedies(Part):
 
     def would_spill(self, mount: str) -> bool:
         """Whether `--spill` would move a file from a mount, if it were given."""
-        from elbowroom.supervisor.remedies.dry_run import would_spill
+        from elbowroom.supervisor.remedies.spill.dry_run import would_spill
 
         return would_spill(self.run, self._objections(), mount, 1)
 
@@ -189,15 +188,15 @@ class Remedies(Part):
         if self._would_feed_runaway(hold):
             return []
         made_at, lines = self._advice.get(hold.mount, (-math.inf, []))
-        if time.monotonic() - made_at > 60:  # it takes up to a second, and holds can come one after another
+        if time.monotonic() - made_at > _ADVISE_AGAIN_S:
             lines = room_advice(self.run, self._disks, self._series, self._objections(), hold)
             self._advice[hold.mount] = (time.monotonic(), lines)
         return lines
 
     def _objections(self) -> Objections:
-        """For telling, which must not load the remedies."""
+        """The objections for a dry run, which must not load the remedies."""
         from elbowroom.supervisor.remedies.safety.objections import Objections
-        from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+        from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
 
         if self._toolkit:
             return self._toolkit.objections.afresh()
@@ -205,22 +204,30 @@ class Remedies(Part):
         return Objections(self.run, no_links, self._links, best=self._best)
 
     def on_message(self, message: Message, pid: int) -> Reply | None:
-        if message["type"] == "exception":
-            for remedy in self._remedies:
-                remedy.on_exception(message["text"], pid)
         if message["type"] == "best":
             self._best.on_message(message)
-        if message["type"] == "census":
-            return self._query_peers()
-        if message["type"] != "room":
-            return None
+        elif message["type"] == "census":
+            return self._answer_peer()
+        elif message["type"] == "room":
+            return self._answer_room_command(message)
+        return None
+
+    def _answer_peer(self) -> Reply:
+        from elbowroom.supervisor.remedies.safety.peers import describe_to_peer
+
+        prunes = self.run.options.keep or self.run.options.thin
+        judge = self._toolkit.keep.judge_for_peer() if self._toolkit and prunes and self._may_act else None
+        return describe_to_peer(self.run, self._saves, judge)
+
+    def _answer_room_command(self, message: RoomMessage) -> Reply:
         if self.run.options.observe:
             return {"refused": "it was started with --observe, which changes nothing"}
         if message.get("spill") or message.get("keep") or message.get("thin") or message.get("checkpoints"):
             self._change_options(message)
         holds = list(self._holds.waiting.values())
-        runaways = self._runaways if self._runaways and self._runaways.is_on else None
-        problems = [line for hold in holds[:1] if runaways for line in runaways.advice(hold)]
+        problems = []
+        if holds and self._runaways and self._runaways.is_on:
+            problems = self._runaways.advice(holds[0])
         if holds and not (problems or self.run.shared.remedies):
             problems = ["none of --spill, --thin and --keep is given"]
         return {
@@ -228,23 +235,6 @@ class Remedies(Part):
             "working": any(hold.being_remedied or hold.state == HoldState.NEW for hold in holds),
             "problems": problems or self._worker.problems[-10:],
         }
-
-    def _query_peers(self) -> Reply:
-        from elbowroom.supervisor.remedies.safety.peers import query_peers
-        from elbowroom.supervisor.remedies.safety.situation import RunSituation
-
-        if not (self._toolkit and (self.run.options.keep or self.run.options.thin)):
-            return query_peers(self.run, self._saves, None)
-        situation, keep = RunSituation(self._objections()), self._toolkit.keep
-
-        def judge(series: Series, save: Checkpoint, tree: Tree) -> str | None:
-            reason = situation.against_offering(series, save, tree)
-            # The other may delete it now, and the job here may come to rotate it.
-            if not reason and self.run.options.keep and not keep.has_deleted(save.path):
-                keep.note_deleted(save.roots, {root for root in save.roots if os.path.isdir(root)})
-            return reason
-
-        return query_peers(self.run, self._saves, judge)
 
     def _change_options(self, message: RoomMessage) -> None:
         options = self.run.options
@@ -255,9 +245,10 @@ class Remedies(Part):
         record: RoomRecord = {"k": "room", "spill": options.spill, "keep": options.keep}
         self.run.record({**record, "thin": options.thin, "checkpoints": options.checkpoints}, essential=True)
         self._allow_remedies()
+        self._enlist_remedies()
         self._advice.clear()
         for remedy in self._remedies:
-            remedy.on_options_changed()
+            self._worker.submit(remedy.take_up_options)
         self._holds.offer_anew()
 
     def tick(self, now: float) -> float:
@@ -268,19 +259,22 @@ class Remedies(Part):
             self.run.say_once(
                 "stalled", "making room has not advanced for 30s; check whether a filesystem has stopped answering"
             )
-        return min([_TICK_S, *(remedy.tick() for remedy in self._remedies)])
+        return _TICK_S
 
     def finish(self, end: JobEnd) -> None:
         if (self._toolkit or self._worker.has_started) and not self._worker.stop(self._tidy_up, _STALLED_S):
-            self._last_lines = [line for remedy in self._remedies for line in remedy.finish(may_touch=False)]
+            self._collect_last_lines(may_touch=False)
         if self._attempts:
             self._attempts.record_files(last=True)
 
     def _tidy_up(self) -> None:
         """The worker's last task."""
         self._reserves.release()
-        self._last_lines = [line for remedy in self._remedies for line in remedy.finish(may_touch=True)]
+        self._collect_last_lines(may_touch=self._may_act)
         self._reserves.release()  # changing a link takes its reserve anew
+
+    def _collect_last_lines(self, *, may_touch: bool) -> None:
+        self._last_lines = [line for remedy in self._remedies for line in remedy.tidy_up(may_touch=may_touch)]
 
     def close(self) -> None:
         if self._last_lines:

@@ -126,7 +126,7 @@ class Reserves:
         return self._reserves.setdefault(mount.point, Reserve(mount.fstype))
 
     @contextlib.contextmanager
-    def quiet(self, folder: str) -> Iterator[None]:
+    def pause_writers(self, folder: str) -> Iterator[None]:
         """The job's writes have ended, and new ones wait, as do its calls on names. The reserve's room is free."""
         mount = self._run.mounts.holding(folder)
         page, reserve = self._run.shared, self._on(mount)

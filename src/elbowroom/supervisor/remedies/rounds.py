@@ -4,7 +4,7 @@ import contextlib
 import errno
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from weakref import WeakSet
 
@@ -12,20 +12,19 @@ from elbowroom.fileops.copying import Progress
 from elbowroom.limits.mounts import usable_bytes, usable_inodes
 from elbowroom.supervisor.core.held_call import HeldCall, HoldState
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.remedies.remedy import Remedy, Round
+from elbowroom.supervisor.remedies.backoff import Backoff
+from elbowroom.supervisor.remedies.remedy import ObjectionsForRound, Remedy, Round
 from elbowroom.supervisor.remedies.safety.objections import Objections
-from elbowroom.supervisor.remedies.vain_rounds import VainRounds
 from elbowroom.supervisor.remedies.worker import Cancelled, Worker
 from elbowroom.supervisor.tracking.disks import Disks
 from elbowroom.units import MIB
 
 _SHARE_BYTES = MIB  # a call that needs more gets a round of its own, in which it may turn out never to fit
-_WORKING_S = 30.0
 _TRY_AGAIN_S = 2.0  # for the calls to try the room that was made, and to ask again
 
 
 class Rounds:
-    """Each round does the least that lets the call go on. If the job needs more, it is held again, and asks again."""
+    """Serves held calls in turn. A round does the least that lets a call go on; one that needs more asks again."""
 
     def __init__(
         self,
@@ -33,9 +32,8 @@ class Rounds:
         disks: Disks,
         worker: Worker,
         remedies: Sequence[Remedy],
-        objections_for_round: Callable[[Callable[[], object]], Objections],
+        objections_for_round: ObjectionsForRound,
     ) -> None:
-        """`objections_for_round` takes a function to call while it waits for the run's other supervisors."""
         self._run = run
         self._disks = disks
         self._worker = worker
@@ -43,12 +41,12 @@ class Rounds:
         self._objections_for_round = objections_for_round
         self._freed_at: dict[str, float] = {}
         self._retried: WeakSet[HeldCall] = WeakSet()
-        self._vain = VainRounds(disks, worker)
+        self._backoff = Backoff(disks, worker)
         self._measured_at = 0.0
         self._queued: set[HeldCall] = set()
 
     def offer(self, hold: HeldCall) -> None:
-        """For the service thread."""
+        """Queues a round, from the service thread."""
         self._queued.add(hold)
         self._worker.submit(partial(self.serve, hold, time.monotonic()))
 
@@ -70,55 +68,44 @@ class Rounds:
             self._run.shared.keep_waiting(_TRY_AGAIN_S if freed else 0)
             hold.remedy_finished(freed_room=freed)
 
-    def _is_cancelled(self, hold: HeldCall) -> bool:
-        return hold.is_abandoned or self._worker.is_stopping
-
     def _is_wanted(self, hold: HeldCall) -> bool:
         has_had_its_turn = hold.state == HoldState.RECHECKING and self._run.shared.given_up
-        return hold.active and not self._is_cancelled(hold) and not has_had_its_turn
+        return hold.active and not (hold.is_abandoned or self._worker.is_stopping or has_had_its_turn)
 
     def _make_room(self, hold: HeldCall, offered_at: float) -> bool:
-        progress = self._progress(hold)
+        progress = self._worker.progress_until(lambda: hold.is_abandoned)
         progress(0)
-        is_stale = self._measured_at < offered_at  # calls that queue together share one look at every file
+        is_stale = self._measured_at < offered_at  # calls that queue together share one measuring of every file
         if is_stale:
             self._measured_at = time.monotonic()
         if not self._run.loop.catch_up(everything=is_stale):
             return False
         for remedy in self._remedies:
             remedy.before_round()
-        objections = self._objections_for_round(lambda: progress(0))
+        objections = self._objections_for_round(progress)
         if hold.errno == errno.EFBIG:
             cures = [remedy for remedy in self._remedies if remedy.cures_file_cap]
             return self._try_each(cures, Round(hold, hold.need_bytes, False, objections, progress))
+        return self._relieve_mount(hold, objections, progress)
 
+    def _relieve_mount(self, hold: HeldCall, objections: Objections, progress: Progress) -> bool:
         sample = self._disks.sample(hold.mount)
-        free_bytes, lacks_inodes = usable_bytes(sample), usable_inodes(sample) == 0 and not hold.need_bytes
+        free_bytes = usable_bytes(sample)
+        lacks_inodes = usable_inodes(sample) == 0 and not hold.need_bytes
         if free_bytes > hold.need_bytes + MIB and not lacks_inodes and hold not in self._retried:
             self._retried.add(hold)  # room has come meanwhile, unless a quota hides the truth
             return True
-        is_resting = self._vain.must_rest(hold, sample, progress)
-        if not hold.active:  # room has come while it looked
+        is_backing_off = self._backoff.is_due(hold, sample, progress)
+        if not hold.active:  # room has come while the back-off waited for it
             return True
         short_bytes = max(1, hold.need_bytes - free_bytes)
         others = [other for other in self._queued.copy() if other.mount == hold.mount and other.active]
         others_bytes = sum(min(other.need_bytes, _SHARE_BYTES) for other in others)
-        round = Round(
-            hold, short_bytes, lacks_inodes, objections, progress, others_bytes=others_bytes, is_resting=is_resting
-        )
-        if (freed := self._try_each(self._remedies, round)) and not is_resting:
-            self._vain.note_round(hold, sample)
-        return freed
+        round = Round(hold, short_bytes, lacks_inodes, objections, progress, others_bytes, is_backing_off)
+        has_freed = self._try_each(self._remedies, round)
+        if has_freed and not is_backing_off:
+            self._backoff.note_round(hold, sample)
+        return has_freed
 
     def _try_each(self, remedies: Sequence[Remedy], round: Round) -> bool:
         return any(remedy.is_allowed(self._run.options) and remedy.make_room(round) for remedy in remedies)
-
-    def _progress(self, hold: HeldCall) -> Progress:
-        def progress(count: int) -> None:
-            if self._is_cancelled(hold):
-                raise Cancelled("the user gave up, or the job has ended")
-            self._worker.made_progress()
-            if count:  # looking for room is no progress, or a queue of calls could keep one another waiting for ever
-                self._run.shared.keep_waiting(_WORKING_S)
-
-        return progress

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 
 from elbowroom.checkpoints import Series
+from elbowroom.fileops.copying import Progress
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.remedies.ahead import Ahead
-from elbowroom.supervisor.remedies.batches import Batches
-from elbowroom.supervisor.remedies.destinations import Destinations
-from elbowroom.supervisor.remedies.named_saves import NamedSaves
 from elbowroom.supervisor.remedies.on_full import OnFull
-from elbowroom.supervisor.remedies.pruning import Pruning
+from elbowroom.supervisor.remedies.prune.named_saves import NamedSaves
+from elbowroom.supervisor.remedies.prune.pruning import Pruning
 from elbowroom.supervisor.remedies.remedy import Remedy
 from elbowroom.supervisor.remedies.reserves import Reserves
 from elbowroom.supervisor.remedies.rounds import Rounds
@@ -17,15 +15,18 @@ from elbowroom.supervisor.remedies.safety.best_saves import BestSaves
 from elbowroom.supervisor.remedies.safety.job_links import JobLinks
 from elbowroom.supervisor.remedies.safety.objections import Objections
 from elbowroom.supervisor.remedies.safety.peers import Peers
-from elbowroom.supervisor.remedies.spill import Spill
-from elbowroom.supervisor.remedies.spill_nameless import SpillNameless
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.spill.destinations import Destinations
+from elbowroom.supervisor.remedies.spill.nameless import SpillNameless
+from elbowroom.supervisor.remedies.spill.spill import Spill
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.supervisor.tracking.disks import Disks
 from elbowroom.supervisor.tracking.saves import Saves
 
 
 class Toolkit:
+    """The remedies, and the tables that they share."""
+
     def __init__(
         self,
         run: Run,
@@ -41,20 +42,19 @@ class Toolkit:
         self.destinations = Destinations(run, worker, reserves)
         self.objections = Objections(run, self.spilled_links, links, best=best)
 
-        def objections_for_round(waiting: Callable[[], object]) -> Objections:
-            return Objections(run, self.spilled_links, links, Peers(run, series, waiting), best)
+        def objections_for_round(progress: Progress) -> Objections:
+            return Objections(run, self.spilled_links, links, Peers(run, series, lambda: progress(0)), best)
 
-        batches = Batches(run, worker, self.spilled_links, self.destinations, reserves.quiet)
-        self.ahead = Ahead(run, disks, worker, reserves, batches, objections_for_round)
-        spill = Spill(run, worker, self.spilled_links, self.destinations, reserves, batches, self.ahead)
-        shared = (run, worker, self.spilled_links, reserves.quiet, series, self.objections, spill.settle)
-        self.thin, self.keep = Pruning("thin", *shared), Pruning("delete", *shared)
-        # In the order in which they are tried: those that lose nothing come first.
+        self.spill = Spill(run, disks, worker, self.spilled_links, self.destinations, reserves, objections_for_round)
+        reconcile = self.spill.upkeep.reconcile
+        shared = (run, worker, self.spilled_links, reserves.pause_writers, series, self.objections, reconcile)
+        self.keep = Pruning("delete", *shared)
+        # The remedies in the order in which they are tried: those that lose nothing come first.
         self.remedies: tuple[Remedy, ...] = (
-            NamedSaves(run, disks, worker, saves),
-            spill,
+            NamedSaves(run, disks, saves),
+            self.spill,
             SpillNameless(run, worker, self.destinations),
-            self.thin,
+            Pruning("thin", *shared),
             self.keep,
             OnFull(run, disks, worker),
         )

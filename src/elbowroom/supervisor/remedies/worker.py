@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from elbowroom.journal.records import RemedyDetails, RemedyFailedRecord, RemedyRecord
     from elbowroom.supervisor.core.run import Run
 
-_RATION_BYTES, _RATION_S = 500_000, 30 * 86400.0  # at the start, and as much again in each such time
+_BUDGET_BYTES, _BUDGET_S = 500_000, 30 * 86400.0  # at the start, and as much again in each such time
 _RECORD_BYTES = 120  # besides its texts
+_WORKING_S = 30.0
 
 
 class Cancelled(Exception):
@@ -22,7 +23,10 @@ class Cancelled(Exception):
 
 
 class Worker:
-    """The service thread calls `submit` and `stop`, and may read `problems` and `stalled_s`."""
+    """Runs tasks one at a time, and journals what they do.
+
+    The service thread calls `submit` and `stop`, and may read `problems` and `stalled_s`.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -63,6 +67,18 @@ class Worker:
     def made_progress(self) -> None:
         self._active_at = time.monotonic()
 
+    def progress_until(self, is_abandoned: Callable[[], bool]) -> Callable[[int], None]:
+        """A function that takes the bytes dealt with, keeps the held calls waiting, and raises Cancelled in time."""
+
+        def progress(count: int) -> None:
+            if self.is_stopping or is_abandoned():
+                raise Cancelled("the user gave up, or the job has ended")
+            self.made_progress()
+            if count:  # looking for room is no progress, or a queue of calls could keep one another waiting for ever
+                self._run.shared.keep_waiting(_WORKING_S)
+
+        return progress
+
     @property
     def stalled_s(self) -> float:
         return max(0.0, time.monotonic() - self._active_at)
@@ -96,7 +112,7 @@ class Worker:
     def _can_afford(self, text_bytes: int) -> bool:
         """A long run can spill without end. Safety rests on the store's manifest, which names every file."""
         spent_bytes = self._spent_bytes + text_bytes + _RECORD_BYTES
-        if spent_bytes > _RATION_BYTES * (1 + self._run.age_s / _RATION_S):
+        if spent_bytes > _BUDGET_BYTES * (1 + self._run.age_s / _BUDGET_S):
             return False
         self._spent_bytes = spent_bytes
         return True

@@ -1,1 +1,1 @@
-"""The reasons not to touch a file."""
+"""What the job has done with its files, and the reasons that follow from it not to touch one."""

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from elbowroom.fileops.claim import users_of
+from elbowroom.fileops.lease import users_of
 from elbowroom.limits.procfs import open_files
 from elbowroom.supervisor.core.held_call import HeldCall
 from elbowroom.supervisor.core.protected import CACHE, ProtectedPlaces, has_database_journal
@@ -11,7 +11,7 @@ from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.safety.best_saves import BestSaves
 from elbowroom.supervisor.remedies.safety.job_links import JobLinks
 from elbowroom.supervisor.remedies.safety.peers import Peers
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
 
 _OTHER_PATHS = "a part of the job has mounts of its own"
 
@@ -104,4 +104,4 @@ class Objections:
         file, spilled = self.run.files.get(path), self._spilled_links.at_link(path)
         if not file or file.replaced or not file.created:
             return "a file of that name existed before the run"
-        return "its link may have been copied" if spilled and spilled.carried else None
+        return "its link may have been copied" if spilled and spilled.link_may_be_copied else None

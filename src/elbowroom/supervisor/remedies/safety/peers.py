@@ -1,6 +1,6 @@
-"""The census: what the supervisors of a run tell one another before one of them moves or deletes anything.
+"""What the supervisors of a run tell one another before one of them moves or deletes anything.
 
-A lease, or /proc, tells nothing of a writer on another node. `Peers` asks, and `query_peers` answers.
+A lease, or /proc, tells nothing of a writer on another node. `Peers` asks, and `describe_to_peer` answers.
 """
 
 from __future__ import annotations
@@ -44,8 +44,8 @@ _OPTIMIZER = re.compile("optim|opt_state")  # a quick test for saves that are no
 class _Peer:
     label: str
     is_here: bool  # on this machine, in whatever container
-    census: PeerReply
-    silence: str | None = None  # why its census is empty
+    reply: PeerReply
+    silence: str | None = None  # why its reply is empty
     is_live: bool = True
 
 
@@ -120,15 +120,15 @@ class Peers:
         series, member = self._save_holding(path)
         for peer in self._live:
             # On another machine, the same path of a local disk is another file.
-            may_use_device = peer.silence or device in peer.census["devices"]
+            may_use_device = peer.silence or device in peer.reply["devices"]
             if not (is_remote or (peer.is_here and may_use_device)):
                 continue
             if peer.silence:
                 return peer.silence
-            if path in peer.census["open"] or any(is_within(path, shared) for shared in peer.census["shared"]):
+            if path in peer.reply["open"] or any(is_within(path, shared) for shared in peer.reply["shared"]):
                 return f"{peer.label} writes to it too"
             if series and member:
-                is_in_folder = any(is_within(other, root) for other in peer.census["open"] for root in member.roots)
+                is_in_folder = any(is_within(other, root) for other in peer.reply["open"] for root in member.roots)
                 if is_in_folder or any(_has(series, member, own["unfinished"]) for own in _counterparts(peer, series)):
                     return f"{peer.label} is still writing its part of {self._run.short(member.path)}"
         return None
@@ -142,14 +142,14 @@ class Peers:
 
     def against_deleting(self, series: Series, member: Checkpoint, keep: int, *, alone: bool = False) -> str | None:
         """A save is worth only as much as its slowest rank has written of it. With `alone`, the others' parts stay."""
-        heirs = [later for later in series.members[series.members.index(member) + 1 :] if later.is_whole]
+        newer = [later for later in series.members[series.members.index(member) + 1 :] if later.is_whole]
         ended = [peer for seen, peer in self._ended if seen > member.written_at]
         for peer in (*self._live, *ended):
             if peer.silence:
                 return peer.silence
             for own in _counterparts(peer, series):
-                heirs = [heir for heir in heirs if _has(series, heir, own["whole"])]
-                if len(heirs) < keep:
+                newer = [save for save in newer if _has(series, save, own["whole"])]
+                if len(newer) < keep:
                     return f"{peer.label} has not finished its part of {counted(keep, 'newer save')}"
                 if peer.is_live and not alone and _has(series, member, own["whole"]):
                     offer = next((each for each in own["offers"] if _has(series, member, [each["step"]])), None)
@@ -167,7 +167,7 @@ class Peers:
         if not self._live:
             return []
         device = os.lstat(member.path).st_dev
-        is_shared = all(peer.is_here and device in peer.census["devices"] for peer in self._live)
+        is_shared = all(peer.is_here and device in peer.reply["devices"] for peer in self._live)
         if not (is_shared or self._run.mounts.holding(member.path, device).is_remote):
             return []  # the same path may be another file there
         offered = self.offered(series, member)
@@ -182,7 +182,7 @@ def _label(start: Start) -> str:
 def _counterparts(peer: _Peer, series: Series) -> Iterator[PeerSeries]:
     """Its series that differ from ours only in numbers, such as a rank's."""
     shape = re.sub(r"[\d*]+", "*", series.pattern)
-    return (own for own in peer.census["series"] if re.sub(r"[\d*]+", "*", own["pattern"]) == shape)
+    return (own for own in peer.reply["series"] if re.sub(r"[\d*]+", "*", own["pattern"]) == shape)
 
 
 def _has(series: Series, member: Checkpoint, steps: Sequence[Sequence[int]]) -> bool:
@@ -194,7 +194,7 @@ def _has(series: Series, member: Checkpoint, steps: Sequence[Sequence[int]]) -> 
     )
 
 
-def query_peers(run: Run, saves: Saves | None, judge: Judge | None) -> PeerReply | Refusal:
+def describe_to_peer(run: Run, saves: Saves | None, judge: Judge | None) -> PeerReply | Refusal:
     """`judge` is None unless --keep or --thin is in force here."""
     run.loop.assert_here()
     if not run.loop.catch_up(everything=False):
@@ -203,18 +203,18 @@ def query_peers(run: Run, saves: Saves | None, judge: Judge | None) -> PeerReply
         return {}
     files = run.files.all()
     open_paths = {each.target for pid in run.processes.pids() for each in open_files(pid) if each.is_for_writing()}
-    census: PeerReply = {
+    reply: PeerReply = {
         "devices": sorted({file.device for file in files}),
         "open": [file.path for file in files if file.path in open_paths],
         "shared": [file.path for file in files if not file.created],  # another supervisor may think these its own
         "series": [_describe(run, series, judge) for series in saves.series() if series.is_numbered],
     }
-    if len(json.dumps(census)) > _MOST_BYTES:
-        census["shared"] = sorted({os.path.dirname(path) for path in census["shared"]})
-        for series in census["series"]:
+    if len(json.dumps(reply)) > _MOST_BYTES:
+        reply["shared"] = sorted({os.path.dirname(path) for path in reply["shared"]})
+        for series in reply["series"]:
             for offer in series["offers"]:
                 offer["paths"] = []
-    return census if len(json.dumps(census)) <= _MOST_BYTES else {"refused": "it writes too many files to list"}
+    return reply if len(json.dumps(reply)) <= _MOST_BYTES else {"refused": "it writes too many files to list"}
 
 
 def _describe(run: Run, series: Series, judge: Judge | None) -> PeerSeries:

@@ -30,13 +30,13 @@ _NAMED_AT_MOST = 5  # more deletions at once get one line and one record
 
 
 class SpilledLinks:
-    """Events change it on the service thread; `settle` carries the changes to disk on the worker's.
+    """The table of spilled files. Events change it on the service thread, and `reconcile` the disk on the worker's.
 
-    The job sees files and not links (native/hooks/disguise.c), so it cannot copy one. A target is `carried`, and never
-    deleted, only where something that the library does not see may have been at its link.
+    The job sees files and not links (native/hooks/disguise.c), so it cannot copy one. `link_may_be_copied` is set, and
+    the target never deleted, only where something that the library does not see may have been at the link.
 
-    The lock covers the tables, each file's `links` and `carried`, and `WrittenFile.stand_in`. The service thread takes
-    it, so no disk may be touched while it is held.
+    The lock covers the tables, each file's `links` and `link_may_be_copied`, and `WrittenFile.stand_in`. The service
+    thread takes it, so no disk may be touched while it is held.
     """
 
     def __init__(self, run: Run, worker: Worker, *, is_in_shm: bool = False) -> None:
@@ -127,13 +127,13 @@ class SpilledLinks:
         with self._lock:
             self.unlinked(link)
             self._linked(link, new)
-            new.carried |= old.carried
+            new.link_may_be_copied |= old.link_may_be_copied
             if written := self._written.pop(old, None):
                 self._written[new], written.stand_in = written, StandIn("link", new.target)
         self.arrived(new)
 
     def on_event(self, event: Event) -> bool:
-        """Whether there is something to settle."""
+        """Whether there is something to reconcile."""
         self._run.loop.assert_here()
         if event.kind == EventKind.UNSEEN and (program := self._unseen.start(event)):
             self._expose(program)
@@ -242,11 +242,11 @@ class SpilledLinks:
                 self.shown_to[file] = program
 
     def _may_be_elsewhere(self, file: Spilled) -> None:
-        if not file.carried:
-            file.carried = True
+        if not file.link_may_be_copied:
+            file.link_may_be_copied = True
             self._changed.add(file)
 
-    def settle(self, *, check_all: bool = False) -> bool:
+    def reconcile(self, *, check_all: bool = False) -> bool:
         """Updates the manifests, and deletes the targets of deleted files. Whether any was deleted."""
         self._worker.assert_here()
         self._find_strays(self.all() if check_all else self._next_to_check())
@@ -265,12 +265,12 @@ class SpilledLinks:
         return has_deleted
 
     def _note(self, changed: set[Spilled]) -> None:
-        """That a file is carried has to last, which takes one sync for each store."""
-        last_carried = {file.store: file for file in changed if file.carried}
-        for file in sorted(changed, key=lambda file: last_carried.get(file.store) is file):
+        """Updates the manifests. That a link may be copied has to last, which takes one sync for each store."""
+        last_copied = {file.store: file for file in changed if file.link_may_be_copied}
+        for file in sorted(changed, key=lambda file: last_copied.get(file.store) is file):
             try:
-                if self.has_links(file) or file.carried:
-                    file.store.note(file, durable=last_carried.get(file.store) is file)
+                if self.has_links(file) or file.link_may_be_copied:
+                    file.store.note(file, durable=last_copied.get(file.store) is file)
                 else:
                     self._nameless.add(file)
             except OSError:
@@ -283,7 +283,7 @@ class SpilledLinks:
         listings = {folder: _Listing(folder) for folder in {os.path.dirname(file.origin) for file in files}}
         entries = sum(listing.entries for listing in listings.values())
         self._next_deletion = time.monotonic() + max(0, entries - _FREE_ENTRIES) * _ENTRY_S
-        doomed = []
+        unneeded = []
         for file in files:
             listing = listings.get(os.path.dirname(file.origin))
             unseen = list(filter(file.is_linked_from, {file.origin, *(listing.links_to(file) if listing else ())}))
@@ -292,12 +292,12 @@ class SpilledLinks:
                     self._may_be_elsewhere(file)
                     for link in unseen:
                         self._linked(link, file)
-                if not (file.links or file.carried):
-                    doomed.append(file)
-        self._note(files.difference(doomed))
-        for batch in [doomed] if len(doomed) > _NAMED_AT_MOST else [[file] for file in doomed]:
+                if not (file.links or file.link_may_be_copied):
+                    unneeded.append(file)
+        self._note(files.difference(unneeded))
+        for batch in [unneeded] if len(unneeded) > _NAMED_AT_MOST else [[file] for file in unneeded]:
             self._discard(batch)
-        return bool(doomed)
+        return bool(unneeded)
 
     def _discard(self, files: list[Spilled]) -> None:
         first, size_bytes = files[0], sum(file.size_bytes for file in files)
@@ -357,7 +357,7 @@ class SpilledLinks:
             if displaced and displaced is not file and not self.is_in_shm:
                 self._may_be_elsewhere(displaced)
             self._linked(path, file)
-        file.carried |= len(found) != 1
+        file.link_may_be_copied |= len(found) != 1
         if len(found) == 1 and (written := self._written.get(file)):
             self._run.loop.post(partial(self._rename_in_table, written, found[0]))
 

@@ -1,24 +1,44 @@
 """`--spill` for a held temporary file that has no name. It needs no link, no store and no restoring."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from functools import partial
 
 from elbowroom.fileops.bucket import is_bucket
-from elbowroom.fileops.claim import InUse
 from elbowroom.fileops.copying import data_bytes
+from elbowroom.fileops.lease import InUse
 from elbowroom.fileops.nameless import move_nameless
 from elbowroom.limits.procfs import DELETED
 from elbowroom.limits.suggest import writable_bytes
+from elbowroom.supervisor.core.held_call import HeldCall
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
-from elbowroom.supervisor.remedies.destinations import Destinations
 from elbowroom.supervisor.remedies.remedy import Remedy, Round
+from elbowroom.supervisor.remedies.spill.destinations import Destinations
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.text import short_file
 from elbowroom.units import format_size
 
 
+def is_nameless(hold: HeldCall) -> bool:
+    return hold.fd >= 0 and hold.path.endswith(DELETED)
+
+
+@contextlib.contextmanager
+def frozen(hold: HeldCall) -> Iterator[None]:
+    """Keeps the held process from using its file while that is copied. Raises InUse."""
+    if not hold.freeze():
+        raise InUse("the job has it mapped or locked")
+    try:
+        yield
+    finally:
+        hold.thaw()
+
+
 class SpillNameless(Remedy):
+    """Has the job go on in a copy that has no name either."""
+
     cures_file_cap = True
 
     def __init__(self, run: Run, worker: Worker, destinations: Destinations) -> None:
@@ -31,7 +51,7 @@ class SpillNameless(Remedy):
 
     def make_room(self, round: Round) -> bool:
         hold = round.call
-        if hold.fd < 0 or not hold.path.endswith(DELETED):
+        if not is_nameless(hold):
             return False
         what = short_file(hold.path, self._run.cwd)
         try:
@@ -46,32 +66,34 @@ class SpillNameless(Remedy):
 
     def _move(self, round: Round, status: os.stat_result, what: str, folder: str) -> bool:
         """False if this folder will not do. Raises InUse."""
-        hold, need_bytes = round.call, data_bytes(status) + round.call.need_bytes
+        hold = round.call
         text = f"moved {what} ({format_size(status.st_size)} so far) to {folder}; it is gone when the job closes it"
         try:
-            self._destinations.prepare(folder)
-            if is_bucket(folder):
-                self._worker.complain(f"cannot move {what} to {folder}: a bucket takes only closed files")
+            if not self._takes(folder, status, hold.need_bytes, what):
                 return False
-            if os.stat(folder).st_dev == status.st_dev:
-                self._worker.complain(f"cannot move {what} to {folder}: it is on the same filesystem")
-                return False
-            if writable_bytes(folder) < need_bytes:
-                full = f"the spill folder {folder} is full: it has no room for {format_size(need_bytes)}"
-                self._worker.complain(full, key=f"full {folder}")
-                return False
-            if not hold.freeze():
-                raise InUse("the job has it mapped or locked")
-            try:
+            with frozen(hold):
                 self._worker.act("spill-nameless", hold.path, status.st_size, text)
-                move_nameless(hold.pid, hold.fd, status, folder, partial(hold.switch, link=""), round.progress)
-            except Exception as error:
-                self._worker.failed("spill-nameless", hold.path, error)
-                raise
-            finally:
-                hold.thaw()
+                try:
+                    move_nameless(hold.pid, hold.fd, status, folder, partial(hold.switch, link=""), round.progress)
+                except Exception as error:
+                    self._worker.failed("spill-nameless", hold.path, error)
+                    raise
         except OSError as error:
             self._worker.complain(f"cannot spill to {folder}: {error.strerror}")
             return False
         self._run.say_once(f"nameless {what} {folder}", text)
         return True
+
+    def _takes(self, folder: str, status: os.stat_result, more_bytes: int, what: str) -> bool:
+        """Whether a spill folder takes the file. Says why not."""
+        need_bytes = data_bytes(status) + more_bytes
+        self._destinations.prepare(folder)
+        if is_bucket(folder):
+            self._worker.complain(f"cannot move {what} to {folder}: a bucket takes only closed files")
+        elif os.stat(folder).st_dev == status.st_dev:
+            self._worker.complain(f"cannot move {what} to {folder}: it is on the same filesystem")
+        elif writable_bytes(folder) < need_bytes:
+            self._destinations.say_full(folder, need_bytes)
+        else:
+            return True
+        return False

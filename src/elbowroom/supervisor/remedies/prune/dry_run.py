@@ -1,7 +1,5 @@
-"""Dry runs of the remedies, so that what is announced or advised is what would be done."""
+"""Dry runs of `--keep` and `--thin`, so that what is announced or advised is what would be done."""
 
-import contextlib
-import heapq
 import os
 import shlex
 from collections.abc import Iterable
@@ -9,14 +7,13 @@ from itertools import islice
 
 from elbowroom.checkpoints import Series, may_be_checkpoint
 from elbowroom.checkpoints.retention import FLAGS, Action, Cut, Spared, plan
-from elbowroom.limits.procfs import DELETED
 from elbowroom.supervisor.core.held_call import HeldCall
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
+from elbowroom.supervisor.remedies.prune.situation import RunSituation
 from elbowroom.supervisor.remedies.safety.objections import Objections
-from elbowroom.supervisor.remedies.safety.situation import RunSituation
 
-_MOST_TRIED = 50  # files or saves: if none of so many may go, it is the same with the rest
+_MOST_TRIED = 50  # if none of so many saves may go, it is the same with the rest
 _OFFERED_COUNTS: dict[Action, tuple[int, ...]] = {"thin": (1,), "delete": (2, 1)}  # the first that frees enough
 _EFFECTS: dict[Action, str] = {
     "thin": "deletes the optimizer state of the oldest of {}, and keeps every model",
@@ -29,35 +26,6 @@ def count_for(action: Action, options: Options) -> int:
     return (options.keep if action == "delete" else options.thin) or 0
 
 
-def would_spill(run: Run, objections: Objections, mount: str, need_bytes: float, held_path: str = "") -> bool:
-    """Whether it would move the held file, or `need_bytes` of others."""
-    largest = heapq.nlargest(_MOST_TRIED, run.files.all(mount), key=lambda file: file.disk_bytes)
-
-    def may_move(path: str) -> bool:
-        with contextlib.suppress(OSError):
-            status, is_held = os.lstat(path), path == held_path
-            is_pinned = is_held and run.processes.mappers(status.st_dev, status.st_ino)
-            return not (is_pinned or objections.against_moving(path, status, is_held=is_held))
-        return False
-
-    def look() -> bool:
-        if held_path.endswith(DELETED):
-            if not run.has_other_paths:
-                return True
-        elif held_path and may_move(held_path):
-            return True
-        freed_bytes = 0
-        for file in largest:
-            freed_bytes += file.disk_bytes if may_move(file.path) else 0
-            if freed_bytes >= max(1, need_bytes):
-                return True
-        return False
-
-    with contextlib.suppress(OSError):
-        return run.loop.on_mount(mount, look)
-    return False
-
-
 def dry_run(objections: Objections, series: Series, action: Action) -> Cut | Spared | None:
     """The first cut with a count of 1, or else the first reason against. None with too few saves."""
     situation, refusal = RunSituation(objections), None
@@ -66,6 +34,15 @@ def dry_run(objections: Objections, series: Series, action: Action) -> Cut | Spa
             return outcome
         refusal = refusal or outcome
     return refusal
+
+
+def would_cut(run: Run, objections: Objections, series: Series, action: Action) -> bool:
+    """Whether the flag would delete from a series, once that has saves enough."""
+    mount = run.mounts.holding(series.members[0].path).point
+    try:
+        return not isinstance(run.loop.on_mount(mount, lambda: dry_run(objections, series, action)), Spared)
+    except OSError:
+        return False
 
 
 def deleting_commands(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cache
 
 from elbowroom.fileops.bucket import NO_ANSWER, UploadCache, find_upload_cache, is_bucket
-from elbowroom.fileops.claim import InUse
+from elbowroom.fileops.lease import InUse
 from elbowroom.fileops.spill import CannotLink, try_link
 from elbowroom.fileops.spill_store import Store
 from elbowroom.fileops.spill_when_full import takes_short_link
@@ -193,14 +193,19 @@ class Destinations:
         was_refused = size_bytes >= refused_bytes and free_bytes < free_then + size_bytes // 2 and free_then >= 0
         if size_bytes + _SLACK_BYTES <= free_bytes and not was_refused:
             return True
-        text = f"the spill folder {folder} is full: it has no room for {format_size(size_bytes)}"
-        self._worker.complain(text, key=f"full {folder}")
+        self.say_full(folder, size_bytes)
         self._point_out_kept(folder)
         return False
 
+    def say_full(self, folder: str, size_bytes: int) -> None:
+        text = f"the spill folder {folder} is full: it has no room for {format_size(size_bytes)}"
+        self._worker.complain(text, key=f"full {folder}")
+
     def _point_out_kept(self, folder: str) -> None:
         files = list(self._stores[folder].files.values()) if folder in self._stores else []
-        if kept := [file for file in files if file.carried and not file.links and os.path.exists(file.target)]:
+        if kept := [
+            file for file in files if file.link_may_be_copied and not file.links and os.path.exists(file.target)
+        ]:
             size = format_size(sum(file.size_bytes for file in kept))
             self._worker.complain(
                 f"{folder} holds {counted(len(kept), 'file')} ({size}) whose links are gone but may have been copied, "
@@ -220,10 +225,10 @@ class Destinations:
         # Each move checks its own link too, but only after the copy.
         if self._reserves and (store, device) not in self._linkable:
             try:
-                try_link(path, store, self._reserves.quiet)
+                try_link(path, store, self._reserves.pause_writers)
                 self._linkable.add((store, device))
             except CannotLink as error:
-                if not (error.lacks_room and is_closed and takes_short_link(path, self._reserves.quiet)):
+                if not (error.lacks_room and is_closed and takes_short_link(path, self._reserves.pause_writers)):
                     raise
         return store
 

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from elbowroom.fileops.batch import Batch
-from elbowroom.fileops.claim import FileLease, InUse, claim_all
 from elbowroom.fileops.companions import is_source, why_tied
 from elbowroom.fileops.copying import Progress, data_bytes
-from elbowroom.fileops.spill import CannotLink, Quiet
+from elbowroom.fileops.lease import FileLease, InUse, lease_all
+from elbowroom.fileops.spill import CannotLink, PauseWriters
 from elbowroom.fileops.spill_store import Store
 from elbowroom.fileops.spill_when_full import swap_when_full
 from elbowroom.fileops.swap import SwapConflict
 from elbowroom.supervisor.core.files import WrittenFile
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.remedies.destinations import Destinations, require_home
 from elbowroom.supervisor.remedies.safety.objections import Objections
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.spill.destinations import Destinations, require_home
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.text import counted
 from elbowroom.units import KIB, MIB, format_size
@@ -29,8 +29,8 @@ _LARGE_BYTES = MIB  # smaller files go last: configs and logs free little, and a
 _WORTH_BYTES = 8 * KIB  # a symlink can take a block itself
 _BLOCK_BYTES = 4 * KIB
 _MOST_FILES, _MOST_BYTES = 1000, 32 * MIB  # in one batch, unless it is one file
-_TRIES = 3  # the supervisor's own look at a checkpoint, or a passing reader, is soon over
-_AGAIN_S = 0.03
+TRIES = 3  # the supervisor's own look at a checkpoint, or a passing reader, is soon over
+AGAIN_S = 0.03
 # A round moves at least these shares of the candidates, so that a job with many files is not held for each.
 _SMALL_SHARE, _LARGE_SHARE = 0.1, 0.001
 _REOPENED_S = 2.0  # an open is heard of sooner than this
@@ -62,13 +62,18 @@ class Batches:
     """Belongs to the worker's thread."""
 
     def __init__(
-        self, run: Run, worker: Worker, spilled_links: SpilledLinks, destinations: Destinations, quiet: Quiet
+        self,
+        run: Run,
+        worker: Worker,
+        spilled_links: SpilledLinks,
+        destinations: Destinations,
+        pause_writers: PauseWriters,
     ) -> None:
         self._run = run
         self._worker = worker
         self._spilled_links = spilled_links
         self._destinations = destinations
-        self._quiet = quiet
+        self._pause_writers = pause_writers
         self._untold: dict[str, tuple[int, int]] = {}  # by spill folder: the count and bytes of small files
         self._told_at = -math.inf
 
@@ -79,13 +84,13 @@ class Batches:
         if sum(file.disk_bytes for file in files) < least_bytes:
             return False
         queue = deque(sorted(files, key=lambda file: (file.disk_bytes < _LARGE_BYTES, file.mtime_ns, file.opened_at)))
-        for _ in range(_TRIES):
+        for _ in range(TRIES):
             while chosen := self._choose(attempt, queue, wanted_bytes):
                 self._place(attempt, chosen, queue)
             if attempt.count or not attempt.busy:
                 break
             queue, attempt.busy = deque(attempt.busy), []
-            time.sleep(_AGAIN_S)
+            time.sleep(AGAIN_S)
         return attempt.count > 0
 
     def _choose(self, attempt: SpillAttempt, queue: deque[WrittenFile], wanted_bytes: int) -> list[_Choice]:
@@ -155,58 +160,58 @@ class Batches:
 
     def _move(self, attempt: SpillAttempt, store: Store, chosen: list[_Choice]) -> bool:
         """False if this store will not do."""
-        claims = self._claim(attempt, chosen)
-        if not claims:
+        leases = self._lease(attempt, chosen)
+        if not leases:
             return True
         try:
-            batch = Batch(store, claims)
+            batch = Batch(store, leases)
         except OSError as error:
-            return self._failed(attempt, store, claims, error)
+            return self._failed(attempt, store, leases, error)
         self._announce(batch)
         try:
             batch.copy(attempt.progress)
             self._swap(batch, attempt.progress)
         except (CannotLink, OSError) as error:
             self._conclude(attempt, batch, error)
-            return self._failed(attempt, store, claims, error) or any(move.is_done for move in batch.moves)
+            return self._failed(attempt, store, leases, error) or any(move.is_done for move in batch.moves)
         except Exception as error:
             self._conclude(attempt, batch, error)
             raise
         self._conclude(attempt, batch, None)
         return True
 
-    def _claim(self, attempt: SpillAttempt, chosen: list[_Choice]) -> list[FileLease]:
+    def _lease(self, attempt: SpillAttempt, chosen: list[_Choice]) -> list[FileLease]:
         mount = self._run.mounts.holding(chosen[0].file.path, chosen[0].status.st_dev)
-        claims = []
-        for (file, status, _), claim in zip(chosen, claim_all([each.file.path for each in chosen], mount), strict=True):
+        leases = []
+        for (file, status, _), lease in zip(chosen, lease_all([each.file.path for each in chosen], mount), strict=True):
             # Unchanged since the objections were asked, or they have to be asked again.
-            if claim and os.path.samestat(claim.status, status) and claim.status.st_ctime_ns == status.st_ctime_ns:
-                claims.append(claim)
+            if lease and os.path.samestat(lease.status, status) and lease.status.st_ctime_ns == status.st_ctime_ns:
+                leases.append(lease)
             else:
                 attempt.busy.append(file)
-                if claim:
-                    claim.close()
-        return claims
+                if lease:
+                    lease.close()
+        return leases
 
     def _announce(self, batch: Batch) -> None:
-        first, size_bytes = batch.moves[0].file, sum(move.claim.status.st_size for move in batch.moves)
+        first, size_bytes = batch.moves[0].file, sum(move.lease.status.st_size for move in batch.moves)
         text = self._describe(batch.store, first.origin, len(batch.moves), size_bytes)
         self._worker.act("spill", first.origin, size_bytes, text, {"target": first.target, "count": len(batch.moves)})
 
     def _swap(self, batch: Batch, progress: Progress) -> None:
         for move in batch.pending:
-            self._spilled_links.add(move.file, self._run.files.get(move.claim.path))
+            self._spilled_links.add(move.file, self._run.files.get(move.lease.path))
         try:
-            batch.swap(self._quiet, progress)
+            batch.swap(self._pause_writers, progress)
         except CannotLink as error:
             if not (error.lacks_room and batch.pending):
                 raise
             # A network mount has no reserve unless --spill was given at the start, and any mount can lose its own.
-            with self._quiet(os.path.dirname(batch.pending[0].claim.path)):
+            with self._pause_writers(os.path.dirname(batch.pending[0].lease.path)):
                 try:
                     swap_when_full(batch, progress)
-                except SwapConflict as tangle:
-                    self._worker.complain(str(tangle))
+                except SwapConflict as conflict:
+                    self._worker.complain(str(conflict))
 
     def _conclude(self, attempt: SpillAttempt, batch: Batch, error: Exception | None) -> None:
         batch.close(error)
@@ -219,41 +224,41 @@ class Batches:
                 self._worker.complain(str(move.error))
             if move.file.target not in batch.store.files:
                 self._spilled_links.remove(move.file)
-            if isinstance(move.error, InUse) and (written := self._run.files.get(move.claim.path)):
+            if isinstance(move.error, InUse) and (written := self._run.files.get(move.lease.path)):
                 attempt.busy.append(written)
         if failed := [move for move in batch.moves if not move.is_done]:
-            self._worker.failed("spill", failed[0].claim.path, failed[0].error, len(failed))
+            self._worker.failed("spill", failed[0].lease.path, failed[0].error, len(failed))
         attempt.count += len(done)
-        attempt.freed_bytes += sum(move.claim.status.st_blocks * 512 for move in done)
+        attempt.freed_bytes += sum(move.lease.status.st_blocks * 512 for move in done)
         if done:
-            self._tell(batch.store, done[0].claim.path, len(done), sum(move.claim.status.st_size for move in done))
+            self._tell(batch.store, done[0].lease.path, len(done), sum(move.lease.status.st_size for move in done))
 
     def _failed(
-        self, attempt: SpillAttempt, store: Store, claims: list[FileLease], error: CannotLink | OSError
+        self, attempt: SpillAttempt, store: Store, leases: list[FileLease], error: CannotLink | OSError
     ) -> bool:
         """Says why. Raises InUse where the same store is worth another try."""
         if isinstance(error, OSError):
-            for claim in claims:
-                require_home(claim.path, error)
+            for lease in leases:
+                require_home(lease.path, error)
         if not store.is_intact():
             raise InUse("the spill folder was emptied meanwhile")
         if isinstance(error, CannotLink):
-            self._destinations.cannot_link(claims[0].path, os.path.dirname(store.path), error)
+            self._destinations.cannot_link(leases[0].path, store.folder, error)
         else:
-            size_bytes = sum(data_bytes(claim.status) for claim in claims)
+            size_bytes = sum(data_bytes(lease.status) for lease in leases)
             self._destinations.copy_failed(store, size_bytes, error, attempt.full_mounts)
         return False
 
     def _describe(self, store: Store, path: str, count: int, size_bytes: int) -> str:
         what = self._run.short(path) + (f" and {counted(count - 1, 'more file')}" if count > 1 else "")
         links = "symlinks stand in for them" if count > 1 else "a symlink stands in for it"
-        return f"moved {what} ({format_size(size_bytes)}) to {os.path.dirname(store.path)}; {links}"
+        return f"moved {what} ({format_size(size_bytes)}) to {store.folder}; {links}"
 
     def _tell(self, store: Store, path: str, count: int, size_bytes: int) -> None:
         """Batches of small files can come several a second, so those that follow a line closely are summed up."""
         is_small = size_bytes < count * _LARGE_BYTES
         if is_small and (self._untold or time.monotonic() < self._told_at + _LINES_APART_S):
-            before = self._untold.get(folder := os.path.dirname(store.path), (0, 0))
+            before = self._untold.get(folder := store.folder, (0, 0))
             self._untold[folder] = (before[0] + count, before[1] + size_bytes)
             self.tell_the_rest()
         else:

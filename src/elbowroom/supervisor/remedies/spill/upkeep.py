@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.remedies.destinations import Destinations
-from elbowroom.supervisor.remedies.losses import Losses
-from elbowroom.supervisor.remedies.spill_summary import bring_home_what_fits, summarise
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.spill.destinations import Destinations
+from elbowroom.supervisor.remedies.spill.losses import Losses
+from elbowroom.supervisor.remedies.spill.summary import bring_home_what_fits, summarise
 from elbowroom.supervisor.remedies.worker import Worker
 
 _WATCH_S = 0.25
@@ -24,45 +24,45 @@ class Upkeep:
         worker: Worker,
         links: SpilledLinks,
         destinations: Destinations,
-        after_settling: Callable[[], None] = lambda: None,
+        after_reconciling: Callable[[], None] = lambda: None,
     ) -> None:
         self._run = run
         self._worker = worker
         self._links = links
         self._destinations = destinations
-        self._after_settling = after_settling
+        self._after_reconciling = after_reconciling
         self._losses = Losses(run, links, destinations)
-        self._settle_is_queued = threading.Event()
+        self._is_queued = threading.Event()
 
     def on_event(self, event: Event) -> None:
         if event.kind == EventKind.READ:
             self._links.was_read(event.path)
         elif event.kind != EventKind.MISSING and self._links.on_event(event):
-            self._settle_soon()
+            self._reconcile_soon()
 
     def tick(self) -> float:
         if self._links.has_any_link:
-            self._settle_soon()
+            self._reconcile_soon()
         return _WATCH_S if self._links.needs_watching else math.inf
 
-    def _settle_soon(self) -> None:
-        if not self._settle_is_queued.is_set():
-            self._settle_is_queued.set()
-            self._worker.submit(self.settle)
+    def _reconcile_soon(self) -> None:
+        if not self._is_queued.is_set():
+            self._is_queued.set()
+            self._worker.submit(self.reconcile)
 
-    def settle(self) -> None:
+    def reconcile(self) -> None:
         """Deletes the targets of deleted files, after which a folder that was full is worth another try."""
-        self._settle_is_queued.clear()
-        if self._links.settle():
+        self._is_queued.clear()
+        if self._links.reconcile():
             self._destinations.forget_refusals()
-        self._after_settling()
+        self._after_reconciling()
         self._losses.look()
 
     def finish(self, *, may_touch: bool) -> list[str]:
         """The run's last lines about them. Without `may_touch` the worker is stuck, and no disk is touched."""
         if not may_touch:
             return summarise(self._run, self._links, self._destinations, may_look=False)
-        self._links.settle(check_all=True)
+        self._links.reconcile(check_all=True)
         losses = self._losses.write_off()
         bring_home_what_fits(self._run, self._worker, self._links, self._destinations)
         lines = summarise(self._run, self._links, self._destinations, may_look=True)

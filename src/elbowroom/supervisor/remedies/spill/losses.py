@@ -4,8 +4,8 @@ import os
 
 from elbowroom.fileops.spill_store import Spilled, Store
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.remedies.destinations import Destinations
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.spill.destinations import Destinations
 from elbowroom.text import counted
 
 _MOST_LISTED = 20
@@ -38,7 +38,7 @@ class Losses:
     def _describe(self, lost: list[Spilled]) -> list[str]:
         if not lost:
             return []
-        folders = " and ".join(sorted({os.path.dirname(file.store.path) for file in lost}))
+        folders = " and ".join(sorted({file.store.folder for file in lost}))
         verb = "is" if len(lost) == 1 else "are"
         lines = [f"{counted(len(lost), 'spilled file')} {verb} gone from {folders}; these links now lead nowhere:"]
         lines += [f"  lost: {self._run.short(file.origin)}" for file in lost[:_MOST_LISTED]]

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from elbowroom.fileops.claim import InUse
+from elbowroom.fileops.lease import InUse
 from elbowroom.fileops.restore import (
     SLACK_BYTES,
     bring_home,
@@ -17,8 +17,8 @@ from elbowroom.fileops.spill_store import Spilled, store_of
 from elbowroom.fileops.swap import SwapConflict
 from elbowroom.limits.mounts import SHM
 from elbowroom.supervisor.core.run import Run
-from elbowroom.supervisor.remedies.destinations import Destinations
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.spill.destinations import Destinations
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.text import counted
 from elbowroom.units import format_size

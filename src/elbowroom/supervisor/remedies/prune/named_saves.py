@@ -15,12 +15,10 @@ from elbowroom.checkpoints.globs import Globs
 from elbowroom.fileops.delete import Tree, list_tree
 from elbowroom.libc import born_ns
 from elbowroom.supervisor.core.files import TRACKED_FILES, WrittenFile
-from elbowroom.supervisor.remedies.remedy import Remedy, Round
+from elbowroom.supervisor.remedies.remedy import Remedy
 
 if TYPE_CHECKING:
     from elbowroom.supervisor.core.run import Run
-    from elbowroom.supervisor.options import Options
-    from elbowroom.supervisor.remedies.worker import Worker
     from elbowroom.supervisor.tracking.disks import Disks
     from elbowroom.supervisor.tracking.saves import Saves
 
@@ -36,33 +34,20 @@ def matching_saves(named: Globs) -> Iterator[str]:
 
 
 class NamedSaves(Remedy):
-    """It frees nothing itself: the other remedies find these files in the table, like any that the job wrote."""
+    """Adds files to the run's table, where the other remedies find them. It frees nothing itself."""
 
-    def __init__(self, run: Run, disks: Disks, worker: Worker, saves: Saves | None) -> None:
+    def __init__(self, run: Run, disks: Disks, saves: Saves | None) -> None:
         self._run = run
         self._disks = disks
-        self._worker = worker
         self._saves = saves
         self._taken_count = 0
 
-    def is_allowed(self, options: Options) -> bool:
-        return False
-
-    def make_room(self, round: Round) -> bool:
-        return False
-
-    def before_job(self) -> None:
-        """This early, so that the job's reads of them are seen."""
-        self._take_in()
-
-    def on_options_changed(self) -> None:
-        self._worker.submit(self._take_in)
-
     def before_round(self) -> None:
-        """Another program may have saved since, or one that the library cannot see."""
-        self._take_in()
+        """Looks again, since another program may have saved meanwhile, or one that the library cannot see."""
+        self.take_up_options()
 
-    def _take_in(self) -> None:
+    def take_up_options(self) -> None:
+        """Takes in the named saves. That begins before the job does, so that its reads of them are seen."""
         if not (self._run.options.checkpoints and self._saves):
             return
         named = Globs.resolved(self._run.options.checkpoints)

@@ -10,26 +10,28 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from elbowroom.checkpoints import Series
+from elbowroom.checkpoints import Checkpoint, Series
 from elbowroom.checkpoints.retention import FLAGS, NO_OPTIMIZER, Action, Cut, Spared, against_series, plan
-from elbowroom.fileops.claim import InUse
-from elbowroom.fileops.delete import delete_tree, sync_file
-from elbowroom.fileops.spill import Quiet
+from elbowroom.fileops.delete import Tree, delete_tree, sync_file
+from elbowroom.fileops.lease import InUse
+from elbowroom.fileops.spill import PauseWriters
 from elbowroom.fileops.swap import SwapConflict
 from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
-from elbowroom.supervisor.remedies.dry_run import bytes_of, count_for, dry_run
+from elbowroom.supervisor.remedies.prune.dry_run import bytes_of, count_for, dry_run
+from elbowroom.supervisor.remedies.prune.situation import RunSituation
 from elbowroom.supervisor.remedies.remedy import Remedy, Round
 from elbowroom.supervisor.remedies.safety.objections import Objections
-from elbowroom.supervisor.remedies.safety.situation import RunSituation
-from elbowroom.supervisor.remedies.spilled_links import SpilledLinks
+from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.text import counted
 from elbowroom.units import format_size
 
 if TYPE_CHECKING:
     from elbowroom.journal.records import Record, RemedyDetails
+    from elbowroom.protocol.messages import Message
+    from elbowroom.supervisor.remedies.safety.peers import Judge
 
 _TOLD_BY_SAVE = 3
 _ENOUGH_CUTS = 32  # of a series, to choose from in one round: a few may turn out to be open
@@ -42,13 +44,15 @@ _QUOTED = re.compile(r"""['"]([^'"\n\0]+)['"]""")
 
 
 class Pruning(Remedy):
+    """One of the two flags: `--thin` for the action "thin", and `--keep` for "delete"."""
+
     def __init__(
         self,
         action: Action,
         run: Run,
         worker: Worker,
         spilled_links: SpilledLinks,
-        quiet: Quiet,
+        pause_writers: PauseWriters,
         series: Callable[[], list[Series]],
         objections: Objections,
         after_deleting: Callable[[], None],
@@ -59,7 +63,7 @@ class Pruning(Remedy):
         self._run = run
         self._worker = worker
         self._spilled_links = spilled_links
-        self._quiet = quiet
+        self._pause_writers = pause_writers
         self._all_series = series
         self._objections = objections
         self._after_deleting = after_deleting
@@ -74,10 +78,11 @@ class Pruning(Remedy):
     def is_allowed(self, options: Options) -> bool:
         return bool(count_for(self._action, options))
 
-    def on_options_changed(self) -> None:
-        self._worker.submit(self._told.clear)
-        for series in self._series():
-            self._worker.submit(partial(self._announce, series))
+    def take_up_options(self) -> None:
+        self._told.clear()
+        if self._run.job_pid:
+            for series in self._series():
+                self._announce(series)
 
     def on_record(self, record: Record) -> None:
         if record["k"] == "save" and self._count:
@@ -99,8 +104,18 @@ class Pruning(Remedy):
                 if root in folders:
                     self._run.shared.note_pruned(root + os.sep)
 
-    def has_deleted(self, root: str) -> bool:
-        return root in self._deleted
+    def judge_for_peer(self) -> Judge:
+        """What says, to another supervisor of the run, why this one's part of a save has to stay."""
+        situation = RunSituation(self._objections.afresh())
+
+        def judge(series: Series, save: Checkpoint, tree: Tree) -> str | None:
+            reason = situation.against_offering(series, save, tree)
+            # The other may delete it now, and the job here may come to rotate it.
+            if not reason and self._count and save.path not in self._deleted:
+                self.note_deleted(save.roots, {root for root in save.roots if os.path.isdir(root)})
+            return reason
+
+        return judge
 
     def _series(self) -> list[Series]:
         return [series for series in self._all_series() if series.is_numbered] if self._count else []
@@ -156,14 +171,13 @@ class Pruning(Remedy):
             self._run.record({"k": "missed", "path": wanted, "pid": pid}, essential=True)
             self._run.say(f"the job looked for {self._run.short(wanted)}, which {self._flag} had deleted")
 
-    def on_exception(self, text: str, pid: int) -> None:
-        """Only failed opens make events, but a job also dies of a stat or a listing."""
-        with _DELETED_LOCK:
-            if not self._deleted:
-                return
+    def on_message(self, message: Message, pid: int) -> None:
+        """Looks for deleted paths in a traceback. Only failed opens make events, but a job also dies of a stat."""
+        if message["type"] != "exception" or not self._deleted:
+            return
         with contextlib.suppress(OSError, ValueError):
             folder = os.readlink(f"/proc/{pid}/cwd")
-            for name in _QUOTED.findall(text.rstrip().rpartition("\n")[2]):
+            for name in _QUOTED.findall(message["text"].rstrip().rpartition("\n")[2]):
                 if path := self._real_path_if_gone(os.path.join(folder, name)):
                     self._on_missing(path, pid)
 
@@ -176,7 +190,7 @@ class Pruning(Remedy):
 
     def make_room(self, round: Round) -> bool:
         """Makes one cut that frees room on a full mount, unless all of them together would not free enough."""
-        if round.is_resting:
+        if round.is_backing_off:
             return False
         mounts, count = {round.call.mount, *round.full_mounts}, self._count
         situation = RunSituation(round.objections)
@@ -255,7 +269,9 @@ class Pruning(Remedy):
             journalled = True
 
         try:
-            delete_tree(cut.roots, tree, self._quiet, last_word, require_surplus, unnoticed=self._action == "thin")
+            delete_tree(
+                cut.roots, tree, self._pause_writers, last_word, require_surplus, unnoticed=self._action == "thin"
+            )
         except (InUse, SwapConflict, OSError) as error:
             if journalled:
                 self._worker.failed(self._action, save.path, error)

@@ -30,7 +30,7 @@ class _Try:
     gained_bytes: int  # right after it, before anyone could take them
 
 
-class VainRounds:
+class Backoff:
     """Belongs to the worker's thread. A call that has written anything is held anew, so its rounds were not in vain."""
 
     def __init__(self, disks: Disks, worker: Worker) -> None:
@@ -45,7 +45,7 @@ class VainRounds:
             with contextlib.suppress(OSError):
                 self._tries[hold] = _Try(before, self._gain(hold, before))
 
-    def must_rest(self, hold: HeldCall, now: DiskSample, progress: Progress) -> bool:
+    def is_due(self, hold: HeldCall, now: DiskSample, progress: Progress) -> bool:
         """Whether the mount's closed files are to be left alone for now."""
         last = self._tries.pop(hold, None)
         if last and (gone_bytes := self._gone_in_vain(hold, last, now, progress)):

@@ -1,0 +1,1 @@
+"""`--keep`, `--thin` and `--checkpoints`: deletes what `checkpoints/retention.py` says may go."""

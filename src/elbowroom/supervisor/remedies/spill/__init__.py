@@ -1,0 +1,1 @@
+"""`--spill`: moves files to another filesystem, and looks after them there."""
