@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent
@@ -22,8 +23,9 @@ _FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-Wall", "-
 _STRICT = ["-Werror", "-Wshadow", "-Wconversion", "-Wstrict-prototypes", "-Wvla", "-Wundef"]
 _SANITIZE = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _LIBRARY = ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-Wl,-z,now", "-Wl,-z,relro", "-Wl,-z,nodelete"]
-# Named even where unused, so that on an old glibc the real sem_open and shm_open are loaded before we look for them.
-_LIBRARIES = ["-Wl,--no-as-needed", "-ldl", "-lpthread", "-lrt"]
+_LIBRARIES = ["-ldl", "-lpthread"]  # parts of libc itself since glibc 2.34
+# Every program of a job loads the library. These save it two mappings, and put the small variables in one page.
+_FOR_LOAD_TIME = [["-Wl,-z,noseparate-code"], ["-fdata-sections", "-Wl,--sort-section=alignment"]]
 
 
 def is_supported() -> bool:
@@ -42,6 +44,12 @@ def system_compiler() -> list[str] | None:
     return None
 
 
+def accepts(compiler: list[str], flags: list[str]) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*compiler, *flags, "-shared", "-xc", "-", "-o", f"{scratch}/probe.so"]
+        return subprocess.run(command, input=b"int probe;\n", capture_output=True).returncode == 0
+
+
 def zig(machine: str) -> list[str]:
     return [sys.executable, "-m", "ziglang", "cc", "-s", "-target", f"{machine}-linux-gnu.{OLDEST_GLIBC}"]
 
@@ -58,7 +66,8 @@ def build(output: Path, *, target: str | None = None, strict: bool = False, sani
     """With a `target` machine, builds for the oldest supported glibc; otherwise for this one."""
     compiler = zig(target) if target else system_compiler() or zig(platform.machine())
     flags = [*compiler, *_FLAGS, f"-I{SOURCES}", *(_STRICT if strict else [])]
-    library = [*(_SANITIZE if sanitize else []), *_LIBRARY, *map(str, library_sources()), *_LIBRARIES]
+    tuning = [flag for wanted in _FOR_LOAD_TIME if accepts(compiler, wanted) for flag in wanted]
+    library = [*(_SANITIZE if sanitize else []), *_LIBRARY, *tuning, *map(str, library_sources()), *_LIBRARIES]
     products = {
         "libelbowroom.so": library,
         "libelbowroom-gpu.so": [*_LIBRARY, *map(str, gpu_sources()), *_LIBRARIES],

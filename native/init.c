@@ -24,7 +24,11 @@ EXPORT int elbowroom_attach(const char *socket_name, const char *page_path)
     if (!page) {
         return false;
     }
-    forget_descriptors();
+    static bool was_attached;
+    if (was_attached) { /* a process that has just started need not touch the table's pages */
+        forget_descriptors();
+    }
+    was_attached = true;
     STORE(attached_page, page);
     drop_inherited_file_limit(page);
     take_over_stdio();
@@ -58,7 +62,7 @@ __attribute__((constructor)) static void on_load(void)
 {
     int saved = errno;
     claim_memory();
-    resolve_hooks();
+    prepare_hooks();
     if (has_glibc()) {
         pthread_atfork(NULL, spoil_freeze, in_child_after_fork);
         guard_semaphores_across_fork();

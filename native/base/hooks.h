@@ -2,6 +2,7 @@
 #ifndef ELBOWROOM_HOOKS_H
 #define ELBOWROOM_HOOKS_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 typedef void (*function)(void);
@@ -31,9 +32,15 @@ extern struct hook __stop_elbowroom_hooks[] __attribute__((visibility("hidden"))
 
 /* False before this library's constructor. An allocator that is starting up may deadlock in dlsym, so the few calls
  * that allocators make go straight to the kernel until then. */
-#define IS_RESOLVED(name) (entry_##name.real != NULL)
+#define IS_RESOLVED(name) (entry_##name.real || (are_hooks_ready && resolve_hook(&entry_##name)))
 
+extern bool are_hooks_ready __attribute__((visibility("hidden")));
+
+void prepare_hooks(void);
 function resolve_hook(struct hook *hook);
-void resolve_hooks(void);
+void resolve_all_hooks(void);
+
+/* As dlsym with RTLD_NEXT, for a symbol of glibc. For the constructor and for attaching. */
+function find_next(const char *name);
 
 #endif

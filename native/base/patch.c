@@ -20,43 +20,62 @@ bool object_contains(const struct dl_phdr_info *object, uintptr_t address)
     return segment_with(object, PT_LOAD, address) != NULL;
 }
 
-bool patch_word_in(const struct dl_phdr_info *object, uintptr_t *word, uintptr_t value)
-{
-    uintptr_t page_size = (uintptr_t)sysconf(_SC_PAGESIZE);
-    uintptr_t page = (uintptr_t)word & ~(page_size - 1);
-    const ElfW(Phdr) *load = segment_with(object, PT_LOAD, (uintptr_t)word);
-    const ElfW(Phdr) *relro = segment_with(object, PT_GNU_RELRO, (uintptr_t)word);
-    if (!load || (uintptr_t)word % sizeof *word) {
-        return false;
-    }
-    /* The loader protects only whole pages, so the last part of RELRO may have stayed writable. */
-    bool is_protected = relro && page + page_size <= object->dlpi_addr + relro->p_vaddr + relro->p_memsz;
-    if (load->p_flags & PF_W && !is_protected) {
-        STORE(*word, value);
-        return true;
-    }
-    int protection = PROT_READ | (load->p_flags & PF_X ? PROT_EXEC : 0);
-    if (mprotect((void *)page, page_size, protection | PROT_WRITE) != 0) {
-        return false;
-    }
-    STORE(*word, value);
-    mprotect((void *)page, page_size, protection);
-    return true;
-}
-
 struct patch {
-    uintptr_t *word;
+    uintptr_t *const *words; /* all in one page */
+    size_t count;
     uintptr_t value;
 };
 
-static int patch_if_inside(struct dl_phdr_info *object, size_t size, void *context)
+static uintptr_t page_of(const uintptr_t *word)
 {
-    (void)size;
-    const struct patch *patch = context;
-    return patch_word_in(object, patch->word, patch->value);
+    return (uintptr_t)word & ~((uintptr_t)getpagesize() - 1);
 }
 
-bool patch_word(uintptr_t *word, uintptr_t value)
+static bool apply(const struct dl_phdr_info *object, const struct patch *patch)
 {
-    return dl_iterate_phdr(patch_if_inside, &(struct patch){word, value});
+    uintptr_t first = (uintptr_t)patch->words[0];
+    const ElfW(Phdr) *load = segment_with(object, PT_LOAD, first);
+    const ElfW(Phdr) *relro = segment_with(object, PT_GNU_RELRO, first);
+    if (!load || first % sizeof first) {
+        return false;
+    }
+    uintptr_t page = page_of(patch->words[0]);
+    size_t page_bytes = (size_t)getpagesize();
+    /* The loader protects only whole pages, so the last part of RELRO may have stayed writable. */
+    bool is_in_relro = relro && page + page_bytes <= object->dlpi_addr + relro->p_vaddr + relro->p_memsz;
+    bool is_protected = is_in_relro || !(load->p_flags & PF_W);
+    int protection = PROT_READ | (load->p_flags & PF_X ? PROT_EXEC : 0);
+    if (is_protected && mprotect((void *)page, page_bytes, protection | PROT_WRITE) != 0) {
+        return false;
+    }
+    for (size_t i = 0; i < patch->count; i++) {
+        STORE(*patch->words[i], patch->value);
+    }
+    if (is_protected) {
+        mprotect((void *)page, page_bytes, protection);
+    }
+    return true;
+}
+
+bool patch_word_in(const struct dl_phdr_info *object, uintptr_t *word, uintptr_t value)
+{
+    return apply(object, &(struct patch){&word, 1, value});
+}
+
+static int apply_if_inside(struct dl_phdr_info *object, size_t size, void *patch)
+{
+    (void)size;
+    return apply(object, patch);
+}
+
+void patch_words(uintptr_t *const *words, size_t count, uintptr_t value)
+{
+    for (size_t done = 0; done < count;) {
+        struct patch patch = {words + done, 1, value};
+        while (done + patch.count < count && page_of(patch.words[patch.count]) == page_of(patch.words[0])) {
+            patch.count++;
+        }
+        dl_iterate_phdr(apply_if_inside, &patch);
+        done += patch.count;
+    }
 }

@@ -8,6 +8,8 @@
 
 bool object_contains(const struct dl_phdr_info *object, uintptr_t address);
 bool patch_word_in(const struct dl_phdr_info *object, uintptr_t *word, uintptr_t value);
-bool patch_word(uintptr_t *word, uintptr_t value);
+
+/* Wherever they are. Neighbours in one page share the change of its protection, which is what takes time. */
+void patch_words(uintptr_t *const *words, size_t count, uintptr_t value);
 
 #endif

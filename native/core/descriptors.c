@@ -88,10 +88,6 @@ enum file_kind kind_of(int fd, struct file_stat *file_stat)
 
 void forget_descriptors(void)
 {
-    static bool used; /* leaves the table's pages untouched in a process that has just started */
-    if (used) {
-        memset(descriptor_kinds, 0, sizeof descriptor_kinds);
-        memset(device_kinds, 0, sizeof device_kinds);
-    }
-    used = true;
+    memset(descriptor_kinds, 0, sizeof descriptor_kinds);
+    memset(device_kinds, 0, sizeof device_kinds);
 }

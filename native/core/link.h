@@ -49,9 +49,8 @@ void wait_out_pause(void);
 bool begin_write(int64_t *ticket);
 void end_write(int64_t ticket);
 
-static inline bool must_count_writes(void)
+static inline bool must_count_writes(struct page *page)
 {
-    struct page *page = guard_page();
     return page && LOAD(page->can_move);
 }
 

@@ -2,9 +2,9 @@
  * and we replace that one entry. The table is a glibc internal, so it is left alone unless it looks as expected. */
 #include "hooks/streams.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
 
+#include "base/hooks.h"
 #include "base/patch.h"
 #include "core/link.h"
 #include "write/transfer.h"
@@ -55,13 +55,15 @@ static ssize_t stream_write(FILE *stream, const void *data, ssize_t bytes)
 void take_over_stdio(void)
 {
     static const char *const tables[] = {"_IO_file_jumps", "_IO_wfile_jumps"};
-    libc_stream_write = (__typeof__(libc_stream_write))dlsym(RTLD_NEXT, "_IO_file_write");
-    libc_write = (function)dlsym(RTLD_NEXT, "__write");
+    libc_stream_write = (__typeof__(libc_stream_write))find_next("_IO_file_write");
+    libc_write = find_next("__write");
+    uintptr_t *slots[2];
+    size_t count = 0;
     for (size_t i = 0; libc_stream_write && libc_write && i < sizeof tables / sizeof *tables; i++) {
-        uintptr_t *table = dlsym(RTLD_NEXT, tables[i]);
+        uintptr_t *table = (uintptr_t *)find_next(tables[i]);
         if (table && table[WRITE_SLOT] == (uintptr_t)libc_stream_write) {
-            patch_word(&table[WRITE_SLOT], (uintptr_t)stream_write);
+            slots[count++] = &table[WRITE_SLOT];
         }
     }
-    dlerror();
+    patch_words(slots, count, (uintptr_t)stream_write);
 }

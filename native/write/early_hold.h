@@ -7,9 +7,8 @@
 #include "core/hold.h"
 #include "write/attempt.h"
 
-static inline bool must_spare_room(void)
+static inline bool must_spare_room(struct page *page)
 {
-    struct page *page = guard_page();
     return page && LOAD(page->spared_devices[0]);
 }
 

@@ -112,7 +112,7 @@ ssize_t finish_transfer(const struct transfer *transfer, ssize_t first, int errn
     hold.is_write = true;
     size_t done = 0;
     enum file_kind tried_on = KIND_UNKNOWN;
-    if (first == NOT_TRIED && must_spare_room()) {
+    if (first == NOT_TRIED && must_spare_room(guard_page())) {
         wait_if_it_cannot_fit(transfer, &hold);
     }
     ssize_t count = first == NOT_TRIED ? attempt_once(transfer, 0, &hold, &tried_on) : first;

@@ -14,8 +14,14 @@
 static inline bool takes_fast_path(int fd)
 {
     enum file_kind kind = hinted_kind(fd);
-    return (kind == KIND_OTHER || (kind == KIND_LOCAL && !must_count_writes() && !must_spare_room())) &&
-           !is_anything_frozen();
+    if (is_anything_frozen()) {
+        return false;
+    }
+    if (kind != KIND_LOCAL) {
+        return kind == KIND_OTHER;
+    }
+    struct page *page = guard_page();
+    return !must_count_writes(page) && !must_spare_room(page);
 }
 
 /* `first` is what a first attempt returned, or NOT_TRIED. */
