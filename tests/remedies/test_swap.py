@@ -26,7 +26,8 @@ from support.spilling import names, targets
 
 DATA = b"a week of work" * 1000
 TRACED = tuple(
-    f"{Path(elbowroom.fileops.__file__).parent}/{name}.py" for name in ("swap", "spill", "batch", "restore", "delete")
+    f"{Path(elbowroom.fileops.__file__).parent}/{name}.py"
+    for name in ("swap", "spill", "batch", "restore", "homecoming", "delete")
 )
 
 
@@ -63,9 +64,9 @@ def pause_writers(folder):
 
 
 def spill(path, spill_folder):
-    with contextlib.closing(Store.create(str(spill_folder), "test")) as store:
+    with contextlib.closing(Store.create(str(spill_folder), "abcdef")) as store:
         taken = lease_all([str(path)], mount_of(str(path), read_mounts()))
-        with contextlib.closing(Batch(store, list(filter(None, taken)))) as batch:
+        with contextlib.closing(Batch(store, [lease for lease in taken if isinstance(lease, FileLease)])) as batch:
             batch.copy(lambda count: None)
             batch.swap(pause_writers, lambda count: None)
 
@@ -225,7 +226,7 @@ def test_a_changed_file_drops_out_of_its_batch_alone(scenes, abilities):
     for each in paths:
         each.write_bytes(each.name.encode())
     os.utime(path.parent, (5, 5))
-    with contextlib.closing(Store.create(str(spill_folder), "test")) as store:
+    with contextlib.closing(Store.create(str(spill_folder), "abcdef")) as store:
         taken = lease_all(list(map(str, paths)), mount_of(str(path), read_mounts()))
         with contextlib.closing(Batch(store, taken)) as batch:
             batch.copy(lambda count: None)

@@ -115,8 +115,8 @@ def _carry_out(inventory: Inventory, plan: FolderPlan, patterns: list[str]) -> i
         progress_bar(sum(step.freed_bytes for step in spills)) as bar,
         contextlib.closing(Executor(inventory.folder, bar)) as executor,
     ):
-        for step in plan.steps:
-            if problem := executor.take(step):
+        for step, problem in executor.take(plan.steps):
+            if problem:
                 problems.append(f"cannot {step.action} {inventory.shown(step.path)}: {problem}")
             else:
                 freed_bytes += step.freed_bytes

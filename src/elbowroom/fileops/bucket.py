@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from elbowroom.fileops.copying import Progress
-from elbowroom.fileops.swap import SPARE_PREFIX
+from elbowroom.fileops.swap import spare_name
 from elbowroom.limits.filesystems import BUCKET_TYPE
 from elbowroom.limits.mounts import mount_of, read_mounts
 from elbowroom.limits.probes import latest_answers
@@ -88,7 +88,7 @@ def _answers(folder: str) -> Iterator[list[UploadCache | OSError | None]]:
 
 
 def _try_a_file(folder: str) -> UploadCache | None:
-    name = f"{SPARE_PREFIX}{os.urandom(4).hex()}.probe"
+    name = spare_name(".probe")
     try:
         with open(os.path.join(folder, name), "xb", buffering=0) as probe:
             probe.write(b"probe")

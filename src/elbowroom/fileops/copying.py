@@ -17,6 +17,7 @@ Progress = Callable[[int], None]  # told how many more bytes are done; may raise
 _CHUNK_BYTES = 8 * MIB
 _CACHED_BYTES = 4 * _CHUNK_BYTES
 _MANY_FILES = 16
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _SYNCFS_SINCE = {"ext4": (5, 8), "btrfs": (5, 8), "xfs": (5, 17), "tmpfs": (0,)}
 _SYNC_BYTES = 512 * MIB  # bounds the dirty pages, and so the time that the last sync takes without any progress
 
@@ -26,27 +27,18 @@ def copy_file(
 ) -> None:
     """Copies data, holes and attributes into an empty file. Only inside `syncing_together` may it go unsynced."""
     status = os.fstat(source)
-    position = unsynced = 0
-    for start, end in _extents(source, status) if keeps_holes else [(0, status.st_size)]:
+    extents = _extents(source, status) if keeps_holes else [(0, status.st_size)]
+    position = unsynced_bytes = 0
+    for start, end in extents:
         progress(start - position)
-        position = os.lseek(destination, start, os.SEEK_SET)
-        if end - start >= _CHUNK_BYTES:
-            set_aside(destination, start, end - start)  # where it works, ext4 and xfs then copy a fifth faster
-        while position < end:
-            count = _send(source, destination, position, min(_CHUNK_BYTES, end - position))
-            if not count:
-                progress(0)
-                raise OSError(errno.EIO, "the file ended early")
-            # Starts this chunk's writeback, which then overlaps with the copying, and drops what has been written.
-            behind = max(0, position - _CACHED_BYTES)
-            if sync or status.st_size >= MIB:
-                os.posix_fadvise(destination, behind, position + count - behind, os.POSIX_FADV_DONTNEED)
-            position, unsynced = position + count, unsynced + count
-            if unsynced >= _SYNC_BYTES:
+        for count in _copy_extent(source, destination, start, end, writes_behind=sync or status.st_size >= MIB):
+            unsynced_bytes += count
+            if unsynced_bytes >= _SYNC_BYTES:
                 os.fdatasync(destination)
-                os.posix_fadvise(destination, 0, position, os.POSIX_FADV_DONTNEED)
-                unsynced = 0
+                os.posix_fadvise(destination, 0, 0, os.POSIX_FADV_DONTNEED)
+                unsynced_bytes = 0
             progress(count)
+        position = end
     if position < status.st_size:
         os.ftruncate(destination, status.st_size)
         progress(status.st_size - position)
@@ -55,6 +47,24 @@ def copy_file(
         os.fsync(destination)
     if os.fstat(destination).st_size != status.st_size:
         raise OSError(errno.EIO, "the copy has the wrong size")
+
+
+def _copy_extent(source: int, destination: int, start: int, end: int, *, writes_behind: bool) -> Iterator[int]:
+    """Yields the size of each chunk once it is copied."""
+    position = os.lseek(destination, start, os.SEEK_SET)
+    if end - start >= _CHUNK_BYTES:
+        set_aside(destination, start, end - start)  # where it works, ext4 and xfs then copy a fifth faster
+    while position < end:
+        count = _send(source, destination, position, min(_CHUNK_BYTES, end - position))
+        if not count:
+            yield 0  # the caller may have been told to stop
+            raise OSError(errno.EIO, "the file ended early")
+        if writes_behind:
+            # The advice starts this chunk's writeback, which overlaps with the copying, and drops what is written.
+            behind = max(0, position - _CACHED_BYTES)
+            os.posix_fadvise(destination, behind, position + count - behind, os.POSIX_FADV_DONTNEED)
+        position += count
+        yield count
 
 
 def _extents(fd: int, status: os.stat_result) -> Iterator[tuple[int, int]]:
@@ -79,7 +89,7 @@ def _send(source: int, destination: int, offset: int, count: int) -> int:
     try:
         return os.sendfile(destination, source, offset, count)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        if error.errno not in _UNSUPPORTED:
             raise
     return os.write(destination, os.pread(source, min(count, MIB), offset))
 
@@ -114,12 +124,13 @@ def are_identical(one: str, other: str) -> bool:
     return True
 
 
-def sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def sync_path(path: str) -> None:
+    """Writes a file's data, or a folder's names, to the disk. A folder that cannot be synced is no error."""
+    fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        if error.errno not in _UNSUPPORTED or not stat.S_ISDIR(os.fstat(fd).st_mode):
             raise
     finally:
         os.close(fd)

@@ -6,9 +6,9 @@ import stat
 import time
 from collections.abc import Callable, Sequence
 
-from elbowroom.fileops.lease import FileLease, InUse
+from elbowroom.fileops.lease import FileLease, InUse, lease_all, look_for_users
 from elbowroom.fileops.spill import PauseWriters
-from elbowroom.fileops.swap import GRACE_S, NO_ROOM, SPARE_PREFIX, OpenFolder, SwapConflict
+from elbowroom.fileops.swap import GRACE_S, NO_ROOM, OpenFolder, SwapConflict, spare_name
 
 Tree = dict[str, os.stat_result]  # by path; a folder comes before what it holds
 
@@ -22,12 +22,6 @@ def list_tree(roots: Sequence[str]) -> Tree:
         if stat.S_ISDIR(tree[path].st_mode):
             pending += [os.path.join(path, name) for name in os.listdir(path)]
     return tree
-
-
-def sync_file(path: str) -> None:
-    """For a save that stays: a power cut must not find it unwritten once the older ones are gone."""
-    with open(path, "rb", buffering=0) as file:
-        os.fsync(file.fileno())
 
 
 def delete_tree(
@@ -45,14 +39,14 @@ def delete_tree(
     `unnoticed` keeps the mtimes of the folders that held the roots, by which a trainer may tell a save's age.
     """
     with contextlib.ExitStack() as stack:
-        files = [path for path, status in tree.items() if not stat.S_ISDIR(status.st_mode)]
-        leases = [stack.enter_context(FileLease(os.path.realpath(path))) for path in files]
+        leases = _lease_files(tree, stack)
         with pause_writers(os.path.dirname(roots[0])), contextlib.ExitStack() as times:
             announce()
             for folder in set(map(os.path.dirname, roots)) if unnoticed else ():
                 times.enter_context(times.enter_context(OpenFolder(folder)).unnoticed(*map(os.path.basename, roots)))
+            look_for_users(leases)
             for lease in leases:
-                lease.confirm()
+                lease.check()
             _require_same(roots, roots, tree)
             hidden = _hide(roots)
             try:
@@ -69,11 +63,21 @@ def delete_tree(
                 (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
 
 
+def _lease_files(tree: Tree, stack: contextlib.ExitStack) -> list[FileLease]:
+    """Raises InUse or OSError unless it gets them all. `stack` closes them."""
+    outcomes = lease_all([os.path.realpath(path) for path, status in tree.items() if not stat.S_ISDIR(status.st_mode)])
+    leases = [stack.enter_context(lease) for lease in outcomes if isinstance(lease, FileLease)]
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return leases
+
+
 def _hide(roots: Sequence[str]) -> list[str]:
-    """So that a kill cannot leave half a checkpoint under a name that a trainer would resume from."""
+    """Renames the roots, so that a kill cannot leave half a checkpoint under a name that a trainer resumes from."""
     hidden: list[str] = []
     for root in roots:
-        spare = os.path.join(os.path.dirname(root), f"{SPARE_PREFIX}{os.urandom(4).hex()}.deleted")
+        spare = os.path.join(os.path.dirname(root), spare_name(".deleted"))
         try:
             os.rename(root, spare)
         except OSError as error:

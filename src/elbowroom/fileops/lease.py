@@ -4,14 +4,23 @@ import contextlib
 import errno
 import fcntl
 import os
+import resource
 import signal
 import stat
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache
+from typing import TypeVar
 
 from elbowroom.limits.mounts import Mount, mount_of, read_mounts
 from elbowroom.limits.procfs import DELETED, all_pids, mapped_files, open_files
+from elbowroom.units import MIB
 
+T = TypeVar("T")
+
+BATCH_BYTES = 32 * MIB  # of files that are copied together, since whoever opens one waits
+
+_MOST_LEASES = 1000
 _FINE_CLOCK_S, _COARSE_CLOCK_S = 0.02, 2.0  # the longest that two writes can share one timestamp
 
 
@@ -95,26 +104,46 @@ class FileLease:
         self.close()
 
 
-def lease_all(paths: list[str], mount: Mount) -> list[FileLease | None]:
-    """None for each file that cannot be leased."""
-    leases: list[FileLease | None] = []
+def lease_all(paths: list[str], mount: Mount | None = None) -> list[FileLease | InUse | OSError]:
+    """For each real path its lease, or why there is none. `mount` holds them all, if it is given."""
+    mounts = [] if mount else read_mounts()
+    mount_at = cache(lambda folder: mount_of(folder, mounts))
+    outcomes: list[FileLease | InUse | OSError] = []
     for path in paths:
         try:
-            leases.append(FileLease(path, mount))
-        except (InUse, OSError):
-            leases.append(None)
-    taken = list(filter(None, leases))
-    _outwait_clock(taken)
-    look_for_users(taken)
-    for index, lease in enumerate(leases):
+            outcomes.append(FileLease(path, mount or mount_at(os.path.dirname(path))))
+        except (InUse, OSError) as error:
+            outcomes.append(error)
+    taken = {index: lease for index, lease in enumerate(outcomes) if isinstance(lease, FileLease)}
+    _outwait_clock(list(taken.values()))
+    look_for_users(list(taken.values()))
+    for index, lease in taken.items():
         try:
-            if lease:
-                lease.check()
-        except (InUse, OSError):
-            leases[index] = None
-            if lease:
-                lease.close()
-    return leases
+            lease.check()
+        except (InUse, OSError) as error:
+            outcomes[index] = error
+            lease.close()
+    return outcomes
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Cuts files into lots that can be leased together."""
+    batch: list[T] = []
+    batch_bytes, most_files = 0, most_leases()
+    for item in items:
+        size_bytes = size_of(item)
+        if batch and (len(batch) >= most_files or batch_bytes + size_bytes > BATCH_BYTES):
+            yield batch
+            batch, batch_bytes = [], 0
+        batch.append(item)
+        batch_bytes += size_bytes
+    if batch:
+        yield batch
+
+
+def most_leases() -> int:
+    """How many to hold at once. Each takes a descriptor, and its folder may take another."""
+    return min(_MOST_LEASES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
 
 
 def _outwait_clock(leases: list[FileLease]) -> None:

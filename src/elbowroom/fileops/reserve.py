@@ -62,9 +62,9 @@ class Reserve:
         return True
 
     def _take_named(self) -> None:
-        from elbowroom.fileops.swap import SPARE_PREFIX, OpenFolder
+        from elbowroom.fileops.swap import OpenFolder, spare_name
 
-        path = self._path or os.path.join(self._named_in or "", f"{SPARE_PREFIX}{os.urandom(4).hex()}.reserve")
+        path = self._path or os.path.join(self._named_in or "", spare_name(".reserve"))
 
         def write(offset: int, size_bytes: int) -> None:
             with open(path, "r+b") as file:  # NFS tells of a lack of room when it is closed

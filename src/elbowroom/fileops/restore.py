@@ -1,18 +1,19 @@
-"""Brings spilled files home. Any step may be cut off, and doing it again finishes the work."""
+"""The steps around bringing spilled files home. Any step may be cut off, and doing it again finishes the work."""
 
 import contextlib
 import errno
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
-from elbowroom.fileops.copying import Progress, are_identical, copy_file, data_bytes, sync_folder
-from elbowroom.fileops.lease import FileLease, InUse
+from elbowroom.fileops.copying import are_identical, copy_file, data_bytes, sync_path
+from elbowroom.fileops.lease import FileLease, InUse, in_batches, lease_all
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, is_store, store_of
 from elbowroom.fileops.spill_when_full import intermediate_of, relink
-from elbowroom.fileops.swap import SPARE_PREFIX, OpenFolder
+from elbowroom.fileops.swap import SPARE_PREFIX, OpenFolder, spare_name
 from elbowroom.libc import born_ns
 from elbowroom.limits.memory import find_memory
 from elbowroom.limits.mounts import SHM, mount_of, read_mounts
@@ -79,11 +80,11 @@ def add_links(file: Spilled, links: Iterable[str]) -> None:
 
 
 def note_unknown_twins(file: Spilled) -> None:
-    """A link that has more names than are known was hard-linked where nobody saw it."""
+    """Notes a link that has more names than are known: it was hard-linked where nobody saw it."""
+    if file.link_may_be_copied:
+        return
     with contextlib.suppress(OSError):
-        if not file.link_may_be_copied and any(
-            os.lstat(names[0]).st_nlink > len(names) for names in by_inode(file.live_links())
-        ):
+        if any(os.lstat(names[0]).st_nlink > len(names) for names in by_inode(file.live_links())):
             file.link_may_be_copied = True
             file.store.note(file, durable=True)
 
@@ -102,8 +103,10 @@ def room_for_restoring(folder: str) -> int:
     return free_bytes
 
 
-def by_inode(links: Iterable[str]) -> list[list[str]]:
-    """Links that are hard links to each other stand for one file with several names."""
+def by_inode(links: list[str]) -> list[list[str]]:
+    """Groups the links that are hard links to each other, and so stand for one file with several names."""
+    if len(links) == 1:
+        return [links]
     groups: dict[object, list[str]] = {}
     for link in links:
         try:
@@ -114,58 +117,12 @@ def by_inode(links: Iterable[str]) -> list[list[str]]:
     return list(groups.values())
 
 
-def bring_home(file: Spilled, link: str, progress: Progress, twin: str | None = None) -> None:
-    """Replaces one link by a copy of the data, or by a hard link to `twin`. Raises InUse, SwapConflict or OSError."""
-    home, name = os.path.split(link)
-    partial = file.spare + ".part"
-    with OpenFolder(home) as folder, FileLease(os.path.realpath(file.target)) as lease:
-
-        def advance(count: int) -> None:
-            lease.check()
-            progress(count)
-
-        old = folder.status(name)
-        if not file.is_linked_from(link):
-            raise InUse("it was changed meanwhile")
-        if os.path.lexists(os.path.join(home, file.spare)):
-            raise OSError(errno.EEXIST, f"another version of it lies beside it as {file.spare}")
-        if journal := file.journal():
-            raise InUse(f"its journal {journal} has to be applied first, so open it once outside elbowroom")
-        try:
-            if twin:
-                with folder.unnoticed():
-                    os.link(twin, partial, dst_dir_fd=folder.fd)
-            else:
-                _copy_into(folder, partial, lease.fd, advance)
-                if file.mode is not None:
-                    os.chmod(partial, file.mode, dir_fd=folder.fd)
-            with folder.unnoticed(name):
-                folder.rename(partial, file.spare)  # so that a `.part` is never anything but our own copy
-                folder.swap(name, file.spare, old, lease.confirm)
-                folder.drop_old(file.spare)
-        except BaseException:
-            with folder.unnoticed():
-                folder.remove(partial)
-            raise
-    sync_folder(home)
-
-
-def _copy_into(folder: OpenFolder, name: str, source: int, progress: Progress) -> None:
-    with folder.unnoticed():
-        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder.fd)
-        folder.put_time_back()
-    try:
-        copy_file(source, fd, progress)
-    finally:
-        os.close(fd)
-
-
 def copy_into_shm(source: int, path: str) -> None:
     """Replaces `path` by a whole copy, or raises OSError."""
     size_bytes, free_bytes = data_bytes(os.fstat(source)), room_for_restoring(SHM)
     if size_bytes > free_bytes:
         raise OSError(errno.ENOSPC, f"{SHM} has {format_size(free_bytes)} free, and it needs {format_size(size_bytes)}")
-    temporary = os.path.join(SHM, SPARE_PREFIX + os.urandom(8).hex())
+    temporary = os.path.join(SHM, spare_name())
     with open(temporary, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as copy:
         try:
             copy_file(source, copy.fileno(), lambda count: None)
@@ -211,16 +168,54 @@ def _is_home(file: Spilled, path: str) -> bool:
     return abs(os.path.getmtime(path) - os.path.getmtime(file.target)) < 1 and are_identical(path, file.target)
 
 
-def retire(file: Spilled, *, just_restored: bool) -> bool:
-    """Deletes the target if nothing can need it any more. False if it stays."""
-    if file.live_links():
-        return False
-    if os.path.lexists(file.target) and file.whole:
-        if file.link_may_be_copied or not (just_restored or any(_is_home(file, link) for link in file.links)):
-            return False
-        try:
-            FileLease(os.path.realpath(file.target)).close()
-        except InUse:
-            return False
-    file.store.discard(file)
-    return True
+def retire(files: list[Spilled], came_home: Collection[Spilled] = ()) -> list[Spilled]:
+    """Deletes the targets that nothing can need any more, and returns those that stay although no link is known.
+
+    The files of `came_home` have just had each of their links replaced by a copy.
+    """
+    kept, unneeded = [], []
+    for file in files:
+        if file.live_links():
+            continue
+        with contextlib.suppress(OSError):
+            if not (file.whole and os.path.lexists(file.target)):
+                file.store.discard(file)
+            elif not file.link_may_be_copied and (file in came_home or _is_safely_home(file)):
+                unneeded.append(file)
+            else:
+                kept.append(file)
+    for batch in in_batches(unneeded, lambda file: 0):
+        kept += _discard_unless_open(batch)
+    return kept
+
+
+def _is_safely_home(file: Spilled) -> bool:
+    for link in file.links:
+        if _is_home(file, link):
+            sync_path(os.path.dirname(link))  # the restore that put it there may have been killed before its sync
+            return True
+    return False
+
+
+def _discard_unless_open(files: list[Spilled]) -> list[Spilled]:
+    """Returns those that are open."""
+    in_use = []
+    for file, lease in zip(files, lease_targets(files), strict=True):
+        if isinstance(lease, FileLease):
+            lease.close()
+            with contextlib.suppress(OSError):
+                file.store.discard(file)
+        elif isinstance(lease, InUse):
+            in_use.append(file)
+    return in_use
+
+
+def lease_targets(files: list[Spilled]) -> list[FileLease | InUse | OSError]:
+    """`lease_all` for their data. A target is itself a link once its file has moved on to another store."""
+    real_folder = cache(os.path.realpath)
+    paths = []
+    for file in files:
+        folder, name = os.path.split(file.target)
+        is_link = os.path.islink(file.target)
+        paths.append(os.path.realpath(file.target) if is_link else os.path.join(real_folder(folder), name))
+    return lease_all(paths)

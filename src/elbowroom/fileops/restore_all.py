@@ -1,4 +1,4 @@
-"""One `elbowroom restore`: finds the spilled files, checks for room, and brings them home one by one."""
+"""One `elbowroom restore`: finds the spilled files, checks for room, and brings them home."""
 
 import contextlib
 import os
@@ -8,11 +8,12 @@ from functools import cache, partial
 from elbowroom.errors import ElbowroomError
 from elbowroom.fileops import restore
 from elbowroom.fileops.copying import Progress
+from elbowroom.fileops.homecoming import bring_home, whole_files
 from elbowroom.fileops.lease import FileLease, InUse
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, Store, store_of
 from elbowroom.fileops.spill_when_full import intermediate_of
-from elbowroom.fileops.swap import OpenFolder, SwapConflict
+from elbowroom.fileops.swap import OpenFolder, reason_of
 from elbowroom.limits.mounts import mount_of, read_mounts
 
 _MOST_LISTED = 20
@@ -25,6 +26,8 @@ def abridged(lines: list[str]) -> list[str]:
 
 
 class Restoration:
+    """Call `add_stores` or `add_folder`, then `prepare`, `bring_all` and `close`."""
+
     def __init__(self) -> None:
         self.restored = self.restored_bytes = 0
         self.kept: list[Spilled] = []  # targets that no known link needs, but an unknown one may
@@ -47,37 +50,50 @@ class Restoration:
         found = restore.search(top)
         self.add_stores(sorted(found.stores))
         for target, links in found.links.items():
-            store = self._open(store_of(target) or "")
-            if store and target not in store.files and os.path.isfile(target):  # its manifest is damaged
-                store.files[target] = Spilled(store, target, links[0], whole=True)
-            if store and (file := store.files.get(target)):
-                restore.add_links(file, links)
-                self._wanted[file] = list(dict.fromkeys(self._wanted.get(file, []) + links))
-            elif os.path.exists(target):
-                self.problems += [f"{link} leads to a store without a manifest; copy it with cp -L" for link in links]
-            else:
-                self.problems += [f"{link} leads to {target}, which is not there; is it mounted?" for link in links]
+            self._add_links(target, links)
         for home, name in map(os.path.split, found.probes):
             with contextlib.suppress(OSError), OpenFolder(home) as folder, folder.unnoticed():
                 folder.remove(name)
         for path in recorded_stores:  # once its last link has gone, nothing in the folder leads to a store
-            if path not in self._stores:
-                with contextlib.suppress(OSError, ElbowroomError):
-                    self._stores[path] = Store.open(path)
-                    is_linked = any(map(found.links_to, self._stores[path].files.values()))
-                    if not (is_linked or _files_from(top, self._stores[path])):
-                        self._stores.pop(path).close()
+            self._open_if_related(path, top, found)
         for store in self._stores.values():  # what a clean-up or an interrupted restore of this folder left behind
             for file in _files_from(top, store):
                 self._wanted.setdefault(file, [])
         for link in found.detours:
-            files = (file for store in self._stores.values() for file in store.files.values())
-            if file := next((file for file in files if file.is_linked_from(link)), None):
-                restore.add_links(file, [link])
-                self._wanted[file] = list(dict.fromkeys([*self._wanted.get(file, []), link]))
-            else:
-                advice = "its data is in the spill folder: elbowroom restore SPILL_DIR"
-                self.problems.append(f"{link} leads to {intermediate_of(link)}, which is gone; {advice}")
+            self._add_detour(link)
+
+    def _add_links(self, target: str, links: list[str]) -> None:
+        store = self._open(store_of(target) or "")
+        if store and target not in store.files and os.path.isfile(target):  # its manifest is damaged
+            store.files[target] = Spilled(store, target, links[0], whole=True)
+        if store and target in store.files:
+            self._want(store.files[target], links)
+        elif os.path.exists(target):
+            self.problems += [f"{link} leads to a store without a manifest; copy it with cp -L" for link in links]
+        else:
+            self.problems += [f"{link} leads to {target}, which is not there; is it mounted?" for link in links]
+
+    def _add_detour(self, link: str) -> None:
+        for store in self._stores.values():
+            for file in store.files.values():
+                if file.is_linked_from(link):
+                    self._want(file, [link])
+                    return
+        advice = "its data is in the spill folder: elbowroom restore SPILL_DIR"
+        self.problems.append(f"{link} leads to {intermediate_of(link)}, which is gone; {advice}")
+
+    def _want(self, file: Spilled, links: list[str]) -> None:
+        restore.add_links(file, links)
+        self._wanted[file] = list(dict.fromkeys(self._wanted.get(file, []) + links))
+
+    def _open_if_related(self, path: str, top: str, found: restore.Found) -> None:
+        """Opens a store that has files from the folder `top`."""
+        if path in self._stores:
+            return
+        with contextlib.suppress(OSError, ElbowroomError):
+            store = self._stores[path] = Store.open(path)
+            if not (any(map(found.links_to, store.files.values())) or _files_from(top, store)):
+                self._stores.pop(path).close()
 
     def _open(self, path: str) -> Store | None:
         if path not in self._stores:
@@ -127,34 +143,19 @@ class Restoration:
         return [(point, need, free) for point, need, free in rooms if need > free]
 
     def bring_all(self, progress: Progress) -> None:
-        for file, links in self._wanted.items():
-            outcomes = [self._bring(file, names, progress) for names in restore.by_inode(links)]
-            self._retire(file, came_home=bool(outcomes) and all(outcomes))
-
-    def _bring(self, file: Spilled, names: list[str], progress: Progress) -> bool:
-        """False even if a link is gone: it may have been moved, or its folder."""
-        at_home: list[str] = []
-        for link in names:
-            try:
-                restore.bring_home(file, link, progress, twin=at_home[0] if at_home else None)
-            except (InUse, SwapConflict, OSError) as error:
-                self.problems.append(f"{link} stays spilled: {getattr(error, 'strerror', None) or error}")
-            else:
-                at_home.append(link)
-        if at_home:
-            self.restored, self.restored_bytes = self.restored + 1, self.restored_bytes + file.size_bytes
-        return at_home == names
+        for outcomes in bring_home(self._wanted, progress):
+            for each in outcomes:
+                if each.error:
+                    self.problems.append(f"{each.link} stays spilled: {reason_of(each.error)}")
+                elif not each.twin:
+                    self.restored += 1
+                    self.restored_bytes += each.file.size_bytes
+            self.kept += restore.retire(list(dict.fromkeys(each.file for each in outcomes)), whole_files(outcomes))
+        self.sort_out_unlinked()
 
     def sort_out_unlinked(self) -> None:
         """The part of `bring_all` that needs no room."""
-        for file, links in self._wanted.items():
-            if not links:
-                self._retire(file, came_home=False)
-
-    def _retire(self, file: Spilled, *, came_home: bool) -> None:
-        with contextlib.suppress(OSError):
-            if not restore.retire(file, just_restored=came_home) and not file.live_links():
-                self.kept.append(file)
+        self.kept += restore.retire([file for file, links in self._wanted.items() if not links])
 
     def deletable(self) -> list[Spilled]:
         """The kept targets that the user may have deleted. A damaged manifest cannot say where their links were."""
@@ -174,7 +175,7 @@ class Restoration:
                 size_bytes = file.size_bytes
                 file.store.discard(file)
             except (InUse, OSError) as error:
-                self.problems.append(f"{file.target} stays: {getattr(error, 'strerror', None) or error}")
+                self.problems.append(f"{file.target} stays: {reason_of(error)}")
             else:
                 sizes.append(size_bytes)
         return len(sizes), sum(sizes)

@@ -11,7 +11,7 @@ from elbowroom.fileops.copying import Progress, copy_file
 from elbowroom.fileops.lease import InUse, users_of
 from elbowroom.fileops.manifest import MANIFEST
 from elbowroom.fileops.spill_store import Spilled, Store
-from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX, OpenFolder, SwapConflict
+from elbowroom.fileops.swap import NO_ROOM, OpenFolder, SwapConflict, spare_name
 
 # Given a folder, keeps the job's hands off names, and makes room for a symlink there, for the length of a `with`.
 PauseWriters = Callable[[str], AbstractContextManager[object]]
@@ -27,7 +27,7 @@ class CannotLink(Exception):
 
 def try_link(path: str, store: Store, pause_writers: PauseWriters) -> None:
     """Raises CannotLink unless a symlink beside `path` can lead into the store."""
-    home, name = os.path.dirname(path), f"{SPARE_PREFIX}{os.urandom(4).hex()}.probe"
+    home, name = os.path.dirname(path), spare_name(".probe")
     with OpenFolder(home) as folder, pause_writers(home), folder.unnoticed():
         make_link(folder, os.path.join(store.path, MANIFEST), name)
         folder.remove(name)

@@ -1,4 +1,4 @@
-"""Where spilled files live: one store for each supervisor in each spill folder; see docs/internals/spill-store.md."""
+"""Where spilled files live: one store for each supervisor in each spill folder; see docs/internals/formats.md."""
 
 import contextlib
 import errno
@@ -9,14 +9,15 @@ import stat
 import time
 import zlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeGuard
 
 from elbowroom.errors import ElbowroomError, UsageError
 from elbowroom.fileops.bucket import UploadCache, is_bucket
 from elbowroom.fileops.companions import JOURNAL_SUFFIXES, database_of
-from elbowroom.fileops.copying import sync_folder
+from elbowroom.fileops.copying import sync_path
 from elbowroom.fileops.manifest import MANIFEST, BucketManifest, Manifest
-from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX
+from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX, spare_name
 from elbowroom.libc import born_ns
 from elbowroom.limits.mounts import bare_mount_point
 
@@ -47,7 +48,7 @@ class Spilled:
     born_ns: int = 0  # of the original, by which it is known if it turns out never to have left
     mode: int | None = None  # the original's, in a bucket, which keeps none
 
-    @property
+    @cached_property
     def spare(self) -> str:
         """Its temporary name beside a link. Always the same, so that what a kill left behind can be found."""
         return f"{SPARE_PREFIX}{zlib.crc32(os.fsencode(self.target)):08x}"
@@ -127,7 +128,7 @@ class Store:
             store._append({"format": FORMAT, "run": run_id, "path": path, "t": round(time.time())})
             store.manifest.flush()
             if sync:
-                sync_folder(os.path.dirname(path))
+                sync_path(os.path.dirname(path))
         except OSError:
             store.close()
             raise
@@ -221,7 +222,7 @@ class Store:
 
     def sync_names(self, files: list[Spilled]) -> None:
         for folder in {self.path, *(os.path.dirname(file.target) for file in files)}:
-            sync_folder(folder)
+            sync_path(folder)
 
     def note(self, file: Spilled, *, durable: bool = False) -> None:
         self._append(self._entry(file), durable=durable)
@@ -233,10 +234,9 @@ class Store:
         self._append(*map(self._entry, files), durable=True)
 
     def _entry(self, file: Spilled) -> dict[str, Any]:
-        within = os.sep.join(file.target.split(os.sep)[-2:])
         mode = {} if file.mode is None else {"mode": file.mode}
         fields = {name: getattr(file, attribute) for name, attribute in _ATTRIBUTES.items()}
-        return {"target": within, **fields, **mode}
+        return {"target": _within_store(file), **fields, **mode}
 
     def discard(self, file: Spilled) -> None:
         """Deletes the target."""
@@ -251,7 +251,7 @@ class Store:
         """Whatever has the target's name is no longer ours."""
         self.files.pop(file.target, None)
         with contextlib.suppress(OSError):
-            self._append({"target": os.path.relpath(file.target, self.path), "gone": True})
+            self._append({"target": _within_store(file), "gone": True})
 
     def unlisted(self) -> list[str]:
         """What lies beside the targets: a job that resolves a link may write there."""
@@ -273,6 +273,10 @@ class Store:
                 os.rmdir(self.path)
 
 
+def _within_store(file: Spilled) -> str:
+    return os.sep.join(file.target.split(os.sep)[-2:])
+
+
 def _lasting_name(path: str) -> str:
     """The base name without the marks of a temporary file.
 
@@ -284,7 +288,7 @@ def _lasting_name(path: str) -> str:
 
 def check_spill_folder(folder: str) -> None:
     """Makes it if need be, and tries it. Raises UsageError; one that is merely full may have room later."""
-    probe = os.path.join(folder, f"{SPARE_PREFIX}{os.urandom(4).hex()}.probe")
+    probe = os.path.join(folder, spare_name(".probe"))
     if "\0" in folder:
         raise UsageError(f"the spill folder {folder!r} has a null character in its name")
     if point := bare_mount_point(folder):
@@ -302,7 +306,7 @@ def check_spill_folder(folder: str) -> None:
 def store_of(target: str) -> str | None:
     """The store that a symlink's text leads into, going by the names alone."""
     path = os.path.dirname(os.path.dirname(target))
-    return path if os.path.isabs(target) and os.path.basename(path).startswith(PREFIX) else None
+    return path if os.path.isabs(target) and _STORE_NAME.fullmatch(os.path.basename(path)) else None
 
 
 def is_store(path: str) -> bool:

@@ -9,17 +9,17 @@ import errno
 import os
 
 from elbowroom.fileops.batch import Batch
-from elbowroom.fileops.copying import Progress, sync_folder
+from elbowroom.fileops.copying import Progress, sync_path
 from elbowroom.fileops.spill import CannotLink, PauseWriters
 from elbowroom.fileops.spill_store import INTERMEDIATE_SUFFIX, Spilled
-from elbowroom.fileops.swap import SPARE_PREFIX, OpenFolder, SwapConflict
+from elbowroom.fileops.swap import SPARE_PREFIX, OpenFolder, SwapConflict, spare_name
 
 _SHORT_FOLDERS = ("/var/tmp", "/tmp", "/dev/shm")  # the most lasting first, in case of a kill between the two steps
 _SHORT_LINK_BYTES = 59
 
 
 def takes_short_link(path: str, pause_writers: PauseWriters) -> bool:
-    home, name = os.path.dirname(path), f"{SPARE_PREFIX}{os.urandom(4).hex()}.probe"
+    home, name = os.path.dirname(path), spare_name(".probe")
     with contextlib.suppress(OSError), OpenFolder(home) as folder, pause_writers(home), folder.unnoticed():
         folder.symlink(os.sep, name, is_patient=False)
         folder.remove(name)
@@ -51,14 +51,14 @@ def relink(link: str, file: Spilled) -> None:
     if not (intermediate := intermediate_of(link)) or not file.is_linked_from(link):
         return
     home, name = os.path.split(link)
-    spare = f"{SPARE_PREFIX}{os.urandom(4).hex()}"
+    spare = spare_name()
     with OpenFolder(home) as folder, folder.unnoticed(name):
         status = folder.status(name)
         folder.symlink(file.target, spare)
         with contextlib.suppress(OSError):
             os.utime(spare, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=folder.fd, follow_symlinks=False)
         folder.rename(spare, name)
-    sync_folder(home)
+    sync_path(home)
     with contextlib.suppress(OSError):
         os.unlink(intermediate)
 
@@ -78,6 +78,6 @@ def _short_link_to(file: Spilled) -> str:
         if len(os.fsencode(link)) <= _SHORT_LINK_BYTES:
             with contextlib.suppress(OSError):
                 os.symlink(file.target, link)
-                sync_folder(folder)
+                sync_path(folder)
                 return link
     raise CannotLink(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))

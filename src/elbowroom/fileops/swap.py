@@ -16,7 +16,6 @@ SPARE_PREFIX = ".elbowroom-"
 
 GRACE_S = 0.005  # an open that had already looked the name up reaches the file, and the lease, within this time
 
-
 _DIGESTED_ENTRIES = 200
 
 
@@ -25,6 +24,16 @@ class SwapConflict(Exception):
 
     Every version of the file is still there, and none may be deleted.
     """
+
+
+def spare_name(suffix: str = "") -> str:
+    """A new hidden name for something that is there only in passing."""
+    return f"{SPARE_PREFIX}{os.urandom(4).hex()}{suffix}"
+
+
+def reason_of(error: Exception) -> str:
+    """What users are told of a failed step: an OSError's text has no number and no path."""
+    return getattr(error, "strerror", None) or str(error)
 
 
 class OpenFolder:
@@ -103,7 +112,15 @@ class OpenFolder:
                     raise
             time.sleep(timeout_s)
 
+    def create(self, name: str) -> int:
+        """Makes a private file, and returns its descriptor."""
+        self._notice_others()
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.fd)
+        self.put_time_back()
+        return fd
+
     def rename(self, old: str, new: str) -> None:
+        self._notice_others()
         os.rename(old, new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
         self.put_time_back()
 

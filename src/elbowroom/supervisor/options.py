@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,21 +19,22 @@ _CI_MARKS = "CI GITHUB_ACTIONS JENKINS_URL TF_BUILD TEAMCITY_VERSION CODEBUILD_B
 OVERFLOW_OFF = "off"
 
 
-@dataclass
 class Options:
     """The values of `OPTIONS`. `elbowroom room` may change some while the job runs, so read each when it is needed."""
 
-    wait_s: float | None = None  # None: not chosen, so the default may be shortened to beat a known deadline
-    spill: list[str] = field(default_factory=list)
-    keep: int | None = None
-    on_full: str | None = None
-    notify: list[str] = field(default_factory=list, repr=False)  # the URLs hold secrets
-    observe: bool = False
-    name: str | None = None
-    thin: int | None = None
-    checkpoints: list[str] = field(default_factory=list)  # absolute globs
-    overflow: str | None = None  # a folder, or OVERFLOW_OFF; None: elbowroom chooses one
-    gpu_overflow: int | None = None  # bytes, and 0 is off; None: not chosen, and so off
+    def __init__(self, **values: Any) -> None:
+        self.wait_s: float | None = None  # None: not chosen, so the default may be shortened to beat a known deadline
+        self.spill: list[str] = []
+        self.keep: int | None = None
+        self.on_full: str | None = None
+        self.notify: list[str] = []
+        self.observe = False
+        self.name: str | None = None
+        self.thin: int | None = None
+        self.checkpoints: list[str] = []  # absolute globs
+        self.overflow: str | None = None  # a folder, or OVERFLOW_OFF; None: elbowroom chooses one
+        self.gpu_overflow: int | None = None  # bytes, and 0 is off; None: not chosen, and so off
+        vars(self).update(values)
 
     @property
     def remedies(self) -> list["Option"]:

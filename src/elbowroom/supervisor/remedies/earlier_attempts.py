@@ -166,14 +166,16 @@ class EarlierAttempts:
 
         store = Store.open(path)
         toolkit.destinations.adopt(store)
-        for file in list(store.files.values()):
+        unlinked = []
+        for file in store.files.values():
             sweep(file)
             if file.whole and (links := file.live_links()):
                 file.links = links
                 file.link_may_be_copied |= not ended_well  # nobody saw what the job did after its supervisor was killed
                 toolkit.spilled_links.add(file, None)
             else:
-                retire(file, just_restored=False)
+                unlinked.append(file)
+        retire(unlinked)
 
     def _adopt_file(self, path: str, entry: _Entry, made: int, toolkit: Toolkit) -> None:
         inode, size, mtime_ns, replaced, read_back = entry

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 from elbowroom.checkpoints import Checkpoint, Series
 from elbowroom.checkpoints.retention import FLAGS, NO_OPTIMIZER, Action, Cut, Spared, against_series, plan
-from elbowroom.fileops.delete import Tree, delete_tree, sync_file
+from elbowroom.fileops.copying import sync_path
+from elbowroom.fileops.delete import Tree, delete_tree
 from elbowroom.fileops.lease import InUse
 from elbowroom.fileops.spill import PauseWriters
-from elbowroom.fileops.swap import SwapConflict
+from elbowroom.fileops.swap import SwapConflict, reason_of
 from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.options import Options
@@ -219,7 +220,7 @@ class Pruning(Remedy):
             try:
                 self._delete(cut, situation, count)
             except (InUse, SwapConflict, OSError) as error:
-                spared.append(Spared(cut.save.path, getattr(error, "strerror", None) or str(error)))
+                spared.append(Spared(cut.save.path, reason_of(error)))
             else:
                 self._after_deleting()
                 return True
@@ -246,7 +247,7 @@ class Pruning(Remedy):
         self._say_promise(series)
         kept_files = [file.path for kept in cut.staying for file in kept.files]
         for path in kept_files:
-            sync_file(path)
+            sync_path(path)
             self._worker.made_progress()
         text = self._report(cut)
         journalled = False

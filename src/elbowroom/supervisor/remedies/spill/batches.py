@@ -2,7 +2,6 @@
 
 import math
 import os
-import resource
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from elbowroom.fileops.batch import Batch
 from elbowroom.fileops.companions import is_source, why_tied
 from elbowroom.fileops.copying import Progress, data_bytes
-from elbowroom.fileops.lease import FileLease, InUse, lease_all
+from elbowroom.fileops.lease import BATCH_BYTES, FileLease, InUse, lease_all, most_leases
 from elbowroom.fileops.spill import CannotLink, PauseWriters
 from elbowroom.fileops.spill_store import Store
 from elbowroom.fileops.spill_when_full import swap_when_full
@@ -28,7 +27,6 @@ from elbowroom.units import KIB, MIB, format_size
 _LARGE_BYTES = MIB  # smaller files go last: configs and logs free little, and are better left at home
 _WORTH_BYTES = 8 * KIB  # a symlink can take a block itself
 _BLOCK_BYTES = 4 * KIB
-_MOST_FILES, _MOST_BYTES = 1000, 32 * MIB  # in one batch, unless it is one file
 TRIES = 3  # the supervisor's own look at a checkpoint, or a passing reader, is soon over
 AGAIN_S = 0.03
 # A round moves at least these shares of the candidates, so that a job with many files is not held for each.
@@ -48,7 +46,7 @@ class SpillAttempt:
     busy: list[WrittenFile] = field(default_factory=list)  # were open when their turn came
     count: int = 0  # of the files dealt with
     freed_bytes: int = 0
-    most_files: int = _MOST_FILES
+    most_files: int = field(default_factory=most_leases)  # in one batch
     unplaced_bytes: float = math.inf  # a size that no spill folder takes
 
 
@@ -96,13 +94,12 @@ class Batches:
     def _choose(self, attempt: SpillAttempt, queue: deque[WrittenFile], wanted_bytes: int) -> list[_Choice]:
         chosen: list[_Choice] = []
         size_bytes = 0
-        most_files = min(attempt.most_files, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
-        while queue and len(chosen) < most_files:
+        while queue and len(chosen) < attempt.most_files:
             file = queue[0]
             least_count = int(len(queue) * (_SMALL_SHARE if file.disk_bytes < _LARGE_BYTES else _LARGE_SHARE))
             if attempt.freed_bytes + size_bytes >= wanted_bytes and attempt.count + len(chosen) >= least_count:
                 break
-            if chosen and size_bytes + file.disk_bytes > _MOST_BYTES:
+            if chosen and size_bytes + file.disk_bytes > BATCH_BYTES:
                 break
             attempt.progress(0)
             choice = self._examine(attempt, file)
@@ -184,13 +181,13 @@ class Batches:
         mount = self._run.mounts.holding(chosen[0].file.path, chosen[0].status.st_dev)
         leases = []
         for (file, status, _), lease in zip(chosen, lease_all([each.file.path for each in chosen], mount), strict=True):
-            # Unchanged since the objections were asked, or they have to be asked again.
-            if lease and os.path.samestat(lease.status, status) and lease.status.st_ctime_ns == status.st_ctime_ns:
-                leases.append(lease)
-            else:
+            if not isinstance(lease, FileLease):
                 attempt.busy.append(file)
-                if lease:
-                    lease.close()
+            elif os.path.samestat(lease.status, status) and lease.status.st_ctime_ns == status.st_ctime_ns:
+                leases.append(lease)
+            else:  # it has changed since the objections were asked, so they have to be asked again
+                attempt.busy.append(file)
+                lease.close()
         return leases
 
     def _announce(self, batch: Batch) -> None:

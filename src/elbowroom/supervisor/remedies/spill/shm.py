@@ -16,6 +16,7 @@ from elbowroom.fileops.lease import InUse
 from elbowroom.fileops.restore_all import abridged
 from elbowroom.fileops.spill import fill, give_up
 from elbowroom.fileops.spill_store import PREFIX, Spilled, Store, is_store, store_of
+from elbowroom.fileops.swap import reason_of
 from elbowroom.limits.mounts import SHM, read_mounts, room_at
 from elbowroom.limits.overflow_disk import find_overflow_folder, why_unfit
 from elbowroom.protocol.events import Event
@@ -83,7 +84,7 @@ class ShmSpill:
             self._links.add(file, self._run.files.get(path), watch=True)
             place = Place(file.target, os.path.join(SHM, file.spare), partial(self._on_outcome, file))
         except (InUse, OSError) as error:
-            reason = getattr(error, "strerror", None) or str(error)
+            reason = reason_of(error)
             self._worker.complain(f"{path} does not fit in {SHM}, and cannot be spilled: {reason}", key=reason)
         finally:
             answer(place)

@@ -9,7 +9,7 @@ from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
 from elbowroom.supervisor.remedies.spill.destinations import Destinations
 from elbowroom.supervisor.remedies.spill.losses import Losses
-from elbowroom.supervisor.remedies.spill.summary import bring_home_what_fits, summarise
+from elbowroom.supervisor.remedies.spill.summary import bring_home_what_fits, summarise, summarise_unseen
 from elbowroom.supervisor.remedies.worker import Worker
 
 _WATCH_S = 0.25
@@ -61,11 +61,11 @@ class Upkeep:
     def finish(self, *, may_touch: bool) -> list[str]:
         """The run's last lines about them. Without `may_touch` the worker is stuck, and no disk is touched."""
         if not may_touch:
-            return summarise(self._run, self._links, self._destinations, may_look=False)
+            return summarise_unseen(self._run, self._links)
         self._links.reconcile(check_all=True)
         losses = self._losses.write_off()
         bring_home_what_fits(self._run, self._worker, self._links, self._destinations)
-        lines = summarise(self._run, self._links, self._destinations, may_look=True)
+        lines = summarise(self._run, self._links, self._destinations)
         for store in self._destinations.stores:
             store.close()
         return lines + losses
