@@ -249,14 +249,14 @@ def test_a_kill_at_any_step_of_a_spill_from_a_full_disk_loses_nothing(mounts, tm
     assert detours
 
 
-def test_data_is_not_deleted_while_a_moved_link_leads_to_its_lost_stepping_stone(tmp_path):
+def test_data_is_not_deleted_while_a_moved_link_leads_to_its_lost_intermediate_link(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "model.pt").write_bytes(b"the only copy")
     with contextlib.closing(Store.create(str(tmp_path), "abcdef")) as store:
         file = store.begin(str(tmp_path / "out" / "model.pt"))
         shutil.move(file.origin, file.target)
         store.note_whole([file])
-    os.symlink(tmp_path / "gone" / file.stone_name, file.origin)
+    os.symlink(tmp_path / "gone" / file.intermediate_name, file.origin)
     (tmp_path / "out").rename(tmp_path / "moved")
     with contextlib.closing(Restoration()) as restoration:
         restoration.add_stores([store.path])

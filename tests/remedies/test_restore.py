@@ -83,6 +83,26 @@ def test_brings_everything_home_and_can_be_repeated(elbowroom, roomy, disk, away
     assert again.returncode == 0 and "no spilled file" in again.stdout
 
 
+def test_an_output_folder_named_like_a_store_is_none(elbowroom, mounts, disk, away):
+    source = "saves(range(6), 'elbowroom-test/out/model.{}.pth')"
+    run = elbowroom("run", "--spill", away, *job(source), cwd=disk)
+    assert run.returncode == 0 and "3 files (6.0 MB) of this run now live" in run.stderr and "kept" not in run.stderr, (
+        run
+    )
+    mounts.mount(["-o", "remount,size=32m"], at=disk)
+    assert elbowroom("restore").returncode == 0 and is_home(disk / "elbowroom-test/out")
+
+
+def test_small_files_come_home_to_a_disk_that_cannot_hold_them_and_their_links_at_once(elbowroom, mounts, away):
+    disk, far = mounts.tmpfs("2m"), away / ("long" * 40)  # each link takes a page
+    source = MANY.replace("2_000_000", "1_400_000") + "; os.remove('filler')"
+    assert elbowroom("run", "--spill", far, *job(source), cwd=disk).returncode == 0 and len(links(disk)) > 100
+    mounts.mount(["-o", f"remount,size={150 * 12_288 + 20_480}"], at=disk)
+    restore = elbowroom("restore")
+    assert restore.returncode == 0 and links(disk) == [], restore
+    assert all(is_whole(disk / f"frames/{number}", number, 12_000) for number in range(150))
+
+
 def test_a_copy_of_the_folder_does_not_take_the_originals_data(elbowroom, roomy, disk, tmp_path):
     shutil.copytree(disk / "out", tmp_path / "copy", symlinks=True)
     shutil.copytree(disk / "out", tmp_path / "other", symlinks=True)

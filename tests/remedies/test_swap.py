@@ -237,6 +237,60 @@ def test_a_changed_file_drops_out_of_its_batch_alone(scenes, abilities):
     assert len(names(path.parent)) == 301 and path.parent.stat().st_mtime == 5
 
 
+def spilled_frames(scenes, count):
+    path, spill_folder = next(scenes)
+    paths = [path.with_name(f"frame{number}") for number in range(count)]
+    for each in paths:
+        each.write_bytes(each.name.encode())
+    with contextlib.closing(Store.create(str(spill_folder), "abcdef")) as store:
+        batch = Batch(store, lease_all(list(map(str, paths))))
+        batch.copy(lambda count: None)
+        batch.swap(pause_writers, lambda count: None)
+    os.utime(path.parent, (5, 5))
+    return paths, spill_folder
+
+
+def test_an_open_file_stays_behind_alone_when_many_come_home(scenes, abilities):
+    paths, spill_folder = spilled_frames(scenes, 300)
+    with open(paths[7]) as held, subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[held.fileno()]):
+        work = restore(paths[0].parent)
+    assert work.problems == [f"{paths[7]} stays spilled: it is open"] and work.restored == 299
+    assert [each for each in paths if each.is_symlink()] == [paths[7]] and targets(spill_folder) == ["frame7"]
+    assert all(each.read_bytes() == each.name.encode() for each in paths)
+    assert len(names(paths[0].parent)) == 301 and paths[0].parent.stat().st_mtime == 5
+
+
+def test_a_write_to_a_file_that_was_copied_early_in_its_batch_comes_home_too(scenes, abilities):
+    paths, spill_folder = spilled_frames(scenes, 20)
+    written = []
+
+    def write_once_all_are_copied(count):
+        if not written and len(list(paths[0].parent.glob("*.part"))) == len(paths):
+            written.append(append(paths[0]))
+
+    with contextlib.closing(Restoration()) as work:
+        work.add_stores(map(str, spill_folder.iterdir()))
+        work.prepare()
+        work.bring_all(write_once_all_are_copied)
+    append.thread.join()
+    assert written and paths[0].read_bytes() == b"frame0 and more"
+    assert not any(each.is_symlink() for each in paths[1:])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_kill_at_any_line_of_restoring_many_loses_nothing(scenes, no_other_users):
+    for line in itertools.count(1):
+        paths, spill_folder = spilled_frames(scenes, 16)
+        was_killed = killed(lambda: restore(paths[0].parent), line)  # noqa: B023
+        assert all(each.read_bytes() == each.name.encode() for each in paths), line
+        work = restore(paths[0].parent, spill_folder)
+        assert all(not each.is_symlink() and each.read_bytes() == each.name.encode() for each in paths), line
+        assert (len(names(paths[0].parent)), names(spill_folder), work.problems) == (17, [], []), line
+        if not was_killed:
+            break
+    assert line > 50
+
+
 def test_the_folders_time_is_kept_unless_the_job_changed_the_folder(scenes, abilities, monkeypatch):
     path, spill_folder = next(scenes)
     spill(path, spill_folder)
