@@ -3,7 +3,7 @@
 from typing import Any, get_args
 
 from elbowroom.journal.records import Record
-from elbowroom.journal.shapes import DamageError, checker
+from elbowroom.protocol.shapes import DamageError, checker
 
 DECLARED: dict[str, Any] = {get_args(each.__annotations__["k"])[0]: each for each in get_args(Record)}
 

@@ -75,12 +75,12 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(text: str | bytes, kind: Literal["request", "reply"]) -> dict[str, Any]:
-    from elbowroom.journal.mail_messages import Reply, Request  # a run that gets no mail starts without them
-    from elbowroom.journal.shapes import checker
+    from elbowroom.protocol.messages import MailReply, RunMessage  # a run that gets no mail starts without them
+    from elbowroom.protocol.shapes import checker
 
     try:
         parsed = json.loads(text)
-        message: dict[str, Any] = checker(Request if kind == "request" else Reply, mends=False)(parsed)
+        message: dict[str, Any] = checker(RunMessage if kind == "request" else MailReply, mends=False)(parsed)
     except (ValueError, RecursionError):
         return {}
     return message if parsed.get("v") == FORMAT else {}

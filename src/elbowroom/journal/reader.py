@@ -6,13 +6,12 @@ import json
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from elbowroom.errors import ElbowroomError
 
 if TYPE_CHECKING:
     from elbowroom.journal import records as declared
-    from elbowroom.journal.lookups import AllOfKind, LastOfKind
 
 FORMAT = 1
 
@@ -32,17 +31,17 @@ class Journal:
             kinds.setdefault(record["k"], []).append(record)
         return kinds
 
-    def _all(self, kind: str, **fields: object) -> list[declared.Record]:
-        """The records of one kind whose `fields` have the given values, oldest first."""
+    def all(self, kind: str, **fields: object) -> list[declared.Record]:
+        """The records of one kind whose `fields` have the given values, oldest first.
+
+        scripts/mypy_journal.py narrows the type of the result to that kind, here and in `last`.
+        """
         wanted = fields.items()
         return [r for r in self._by_kind.get(kind, ()) if all(r.get(name) == value for name, value in wanted)]
 
-    def _last(self, kind: str, **fields: object) -> declared.Record | None:
-        matching = self._all(kind, **fields)
+    def last(self, kind: str, **fields: object) -> declared.Record | None:
+        matching = self.all(kind, **fields)
         return matching[-1] if matching else None
-
-    all = cast("AllOfKind", _all)
-    last = cast("LastOfKind", _last)
 
     @property
     def start(self) -> declared.Start:

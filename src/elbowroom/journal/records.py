@@ -1,7 +1,7 @@
 """Every kind of record, as it is stored. docs/internals/formats.md says what the fields mean.
 
-`shapes.py` checks what is read against these declarations, so they are the only source. When a field is missing or
-damaged, one that may be None becomes None, one in a `total=False` class is left out, and any other costs its record.
+protocol/shapes.py checks what is read against these declarations, so they are the only source. When a field is missing
+or damaged, one that may be None becomes None, one in a `total=False` class is left out, and any other costs its record.
 A field that is added after a release has to be one of the first two, or that release's journals would stop reading.
 
 Making these classes takes milliseconds, so the start of a run imports them only under TYPE_CHECKING.
@@ -9,11 +9,10 @@ Making these classes takes milliseconds, so the start of a run imports them only
 
 from typing import Annotated, Literal, TypedDict
 
-from elbowroom.journal.shapes import AnyInteger, Count, OsText, Range, Vital
+from elbowroom.protocol.shapes import AnyInteger, Count, OsText, Positive, Range, Vital
 
 Time = Annotated[float, Range(-1e10, 1e11)]  # Unix time; a file's may be before 1970
 Seconds = Annotated[float, Range(0, 1e18)]
-Positive = Annotated[int, Range(1, 1 << 64)]
 Pid = Annotated[int, Range(0, (1 << 31) - 1)]
 
 ErrnoName = Literal["ENOSPC", "EDQUOT", "EFBIG"]

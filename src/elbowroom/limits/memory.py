@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from elbowroom.limits.mounts import read_mounts
@@ -30,8 +29,7 @@ class MemoryReading(NamedTuple):
         return max(0, min(left, self.host_free_bytes)) + self.swap_free_bytes
 
 
-@dataclass(frozen=True)
-class MemorySource:
+class MemorySource(NamedTuple):
     kind: MemoryKind
     limit_bytes: int
     folder: str | None  # of the cgroup whose limit binds

@@ -1,10 +1,12 @@
 """The JSON messages that a supervisor takes, on its socket or by mail, and its replies. Each message has a "type".
 
-Making these classes takes milliseconds, so they are imported only under TYPE_CHECKING. injob/ runs in the job's own
-Python, which may be older, and sends plain dicts of these shapes.
+Making these classes takes milliseconds, so they are imported only under TYPE_CHECKING, or when mail comes. injob/ runs
+in the job's own Python, which may be older, and sends plain dicts of these shapes.
 """
 
 from typing import Any, Literal, TypedDict
+
+from elbowroom.protocol.shapes import AnyInteger, Count, OsText, Positive
 
 # From the hooks in the job
 
@@ -133,7 +135,7 @@ class CellFailedMessage(TypedDict):
 class LinesReply(TypedDict, total=False):
     """To `leave`, `cell_failed` and `largest`."""
 
-    lines: list[str]
+    lines: list[OsText]
     lingers: bool
 
 
@@ -146,7 +148,8 @@ class OptionsReply(TypedDict):
     variables: dict[str, str | None]
 
 
-# From `elbowroom room` and the run's other supervisors. journal/mail_messages.py checks those that come by mail.
+# From `elbowroom room` and the run's other supervisors. Those that come by mail are checked against these
+# declarations. They decide what is moved or deleted, so none is mended: one with a damaged field counts as not sent.
 
 
 class _Copied(TypedDict, total=False):
@@ -154,10 +157,10 @@ class _Copied(TypedDict, total=False):
 
 
 class _Allowed(_Copied, total=False):
-    spill: list[str]
-    keep: int | None
-    thin: int | None
-    checkpoints: list[str]
+    spill: list[OsText]
+    keep: Positive | None
+    thin: Positive | None
+    checkpoints: list[OsText]
 
 
 class RoomMessage(_Allowed):
@@ -176,7 +179,7 @@ class HoldsReply(TypedDict, total=False):
     """To `room` and `give_up`. Empty where no answer came."""
 
     refused: str
-    held: int
+    held: Count
     working: bool
     problems: list[str]
 
@@ -190,22 +193,22 @@ class PeerQueryMessage(_Copied):
 
 
 class Offer(TypedDict):
-    step: list[int]
+    step: list[AnyInteger]
     spared: str | None
-    paths: list[str]
+    paths: list[OsText]
 
 
 class PeerSeries(TypedDict):
-    pattern: str
-    whole: list[list[int]]
-    unfinished: list[list[int]]
+    pattern: OsText
+    whole: list[list[AnyInteger]]
+    unfinished: list[list[AnyInteger]]
     offers: list[Offer]
 
 
 class PeerReply(TypedDict):
     devices: list[int]
-    open: list[str]
-    shared: list[str]
+    open: list[OsText]
+    shared: list[OsText]
     series: list[PeerSeries]
 
 
@@ -213,6 +216,16 @@ class Refusal(TypedDict, total=False):
     """Empty where no answer came."""
 
     refused: str
+
+
+class MailReply(TypedDict, total=False):
+    """What a supervisor keeps in its reply file."""
+
+    answered: dict[str, str | None]  # by the id of each request: why it was refused
+    room: HoldsReply
+    give_up: HoldsReply
+    largest: LinesReply
+    census: PeerReply | Refusal | None  # a damaged one reads as an empty refusal, so the asker touches nothing
 
 
 RunMessage = RoomMessage | GiveUpMessage | PeerQueryMessage | LargestMessage  # those for all the supervisors of a run

@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-from dataclasses import replace
 
 from elbowroom.limits.memory import MemoryReading, MemorySource
 from elbowroom.limits.other_killers import polled_slurm_limit, ray_share
@@ -43,7 +42,7 @@ class JobLimits:
 
     def current(self, source: MemorySource, reading: MemoryReading, now: float, *, has_moved: bool) -> list[Limit]:
         if source != self._source:
-            self._source, self._gauges = source, (_use_of(source), _use_of(replace(source, folder=None)))
+            self._source, self._gauges = source, (_use_of(source), _use_of(source._replace(folder=None)))
             self._slurm_bytes = polled_slurm_limit(source.limit_bytes)
         if now >= self._search_at:
             self._search_at = now + _SEARCH_S

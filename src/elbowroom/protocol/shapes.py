@@ -27,6 +27,7 @@ class DamageError(ValueError):
 
 
 Count = Annotated[int, Range(0, 1 << 64)]
+Positive = Annotated[int, Range(1, 1 << 64)]
 AnyInteger = Annotated[int, Range(-math.inf, math.inf)]
 OsText = Annotated[str, ForTheSystem]
 
