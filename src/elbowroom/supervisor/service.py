@@ -296,6 +296,6 @@ def signal_name(number: int) -> str:
 
 
 def _shm_spill(run: Run) -> FileSpill:
-    from elbowroom.supervisor.remedies.spill_shm import ShmSpill
+    from elbowroom.supervisor.remedies.spill.shm import ShmSpill
 
     return ShmSpill(run)

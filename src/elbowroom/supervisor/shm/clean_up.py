@@ -108,7 +108,7 @@ class Segments:
 
 
 def _is_unused(path: str, inode: int) -> bool:
-    from elbowroom.fileops.claim import is_open_elsewhere
+    from elbowroom.fileops.lease import is_open_elsewhere
 
     if os.lstat(path).st_ino != inode:
         return False

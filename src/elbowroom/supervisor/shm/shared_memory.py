@@ -28,7 +28,7 @@ _TRIES = 3
 
 
 class FileSpill(Protocol):
-    """What spills the files, as opposed to the segments; see remedies/spill_shm.py."""
+    """What spills the files, as opposed to the segments; see remedies/spill/shm.py."""
 
     def offer(self, path: str, size_bytes: int, answer: Callable[[Place | None], None]) -> None: ...
     def keep_segments(self, segments: list[tuple[str, int]]) -> None: ...
