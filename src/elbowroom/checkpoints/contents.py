@@ -19,6 +19,8 @@ _MEMO = rb"(?:q.|r....)"
 
 
 class Storage(NamedTuple):
+    """The data of one tensor, as a pickle refers to it."""
+
     kind: str  # `FloatStorage`
     key: str
     length: int  # in elements

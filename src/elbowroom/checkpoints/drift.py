@@ -13,10 +13,9 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
-from typing import BinaryIO
 
 from elbowroom.checkpoints.model import Checkpoint, Series
-from elbowroom.checkpoints.peeking import opened
+from elbowroom.checkpoints.peeking import PeekedFile
 
 Sample = list[bytes]  # short blocks, from the same places in every save of a model
 
@@ -31,10 +30,10 @@ _FEWEST_BLOCKS = 16
 
 
 def sample_of(path: str, timeout_s: float = math.inf) -> Sample:
-    """Empty if the file is too small, or was spilled to storage too slow for `timeout_s`. Raises OSError."""
+    """Samples a file. Empty if it is too small, or was spilled to storage too slow for `timeout_s`. Raises OSError."""
     deadline = time.monotonic() + (timeout_s if os.path.islink(path) else math.inf)
-    with opened(path) as (file, size):
-        spans = _spans(file, size)
+    with PeekedFile(path) as file:
+        spans = _spans(file)
         starts = [0, *accumulate(length for _, length in spans)]
         stride = starts[-1] // (_PARTS * _BLOCKS_PER_PART)
         if stride < _BLOCK_BYTES:
@@ -45,16 +44,16 @@ def sample_of(path: str, timeout_s: float = math.inf) -> Sample:
         for number in range(_PARTS * _BLOCKS_PER_PART):
             at = number * stride + number * 136 % stride  # staggered, or each block could be in the same columns
             span = bisect_right(starts, at) - 1
-            block = os.pread(file.fileno(), _BLOCK_BYTES, spans[span][0] + at - starts[span])
+            block = file.read(spans[span][0] + at - starts[span], _BLOCK_BYTES)
             blocks.append(block.ljust(_BLOCK_BYTES, b"\0"))
             if time.monotonic() > deadline:
                 return []
         return blocks
 
 
-def _spans(file: BinaryIO, size: int) -> list[tuple[int, int]]:
+def _spans(file: PeekedFile) -> list[tuple[int, int]]:
     """The offset and length of each stretch of tensors. Names and counters, which vary in length, are left out."""
-    head = file.read(10)
+    head, size = file.read(0, 10), file.size
     if head[8:] == b'{"':  # safetensors
         start = min(size, 8 + int.from_bytes(head[:8], "little"))
         return [(start, size - start)]
@@ -63,12 +62,14 @@ def _spans(file: BinaryIO, size: int) -> list[tuple[int, int]]:
     import zipfile
 
     try:
-        with zipfile.ZipFile(file) as archive:
+        with zipfile.ZipFile(file.stream()) as archive:
             entries = [entry for entry in archive.infolist() if not entry.filename.endswith((".pkl", ".json"))]
         entries = [entry for entry in entries if entry.compress_size >= _SMALLEST_TENSOR_BYTES]
         spans = []
         for entry in entries[:: 1 + len(entries) // (_PARTS * _BLOCKS_PER_PART)]:
-            name_and_extra = struct.unpack("<HH", os.pread(file.fileno(), 4, entry.header_offset + 26))
+            if entry.header_offset < 0:
+                return []
+            name_and_extra = struct.unpack("<HH", file.read(entry.header_offset + 26, 4))
             spans.append((entry.header_offset + 30 + sum(name_and_extra), min(size, entry.compress_size)))
     except (zipfile.BadZipFile, ValueError, OverflowError, NotImplementedError, struct.error):
         return []
@@ -76,7 +77,7 @@ def _spans(file: BinaryIO, size: int) -> list[tuple[int, int]]:
 
 
 class Drift:
-    """Goes by the first saves of a series that it is shown, and remembers them when they have been deleted."""
+    """Judges each series by the first saves that it is shown, and remembers those when they have been deleted."""
 
     def __init__(self, sample: Callable[[str], Sample] = sample_of) -> None:
         self._sample = sample
@@ -85,6 +86,7 @@ class Drift:
         self._verdicts: dict[str, bool] = {}
 
     def settled(self, series: Series) -> Series:
+        """The series, made certain if only its weights could tell, and they do."""
         if not series.needs_weights:
             self._verdicts[series.pattern] = series.is_certain  # its counters may say less once saves have gone
             return series
@@ -92,24 +94,32 @@ class Drift:
         unseen = [save for save in series.members if save.is_whole and save.step not in samples]
         unseen = unseen[: _MOST_SAVES - len(samples)]
         if unseen and len(samples) + len(unseen) >= _FEWEST_SAVES:
-            for save in unseen:
-                try:
-                    samples[save.step] = self._sample(_model_file(save))
-                except (BlockingIOError, TimeoutError):  # it is locked for a move, or its disk is slow
-                    self.is_waiting = True
-                except OSError:
-                    continue
-            ordered = [samples[step] for step in sorted(samples)]
-            threes = list(zip(ordered, ordered[1:], ordered[2:], strict=False))
-            self._verdicts[series.pattern] = bool(threes) and all(_move_on(*three) for three in threes)
-            if len(samples) == _MOST_SAVES:
+            samples |= self._sampled(unseen)
+            self._verdicts[series.pattern] = _all_move_on([samples[step] for step in sorted(samples)])
+            if len(samples) == _MOST_SAVES:  # the verdict is final, so the samples can go
                 self._samples[series.pattern] = {step: [] for step in samples}
         return replace(series, is_certain=self._verdicts.get(series.pattern, False))
+
+    def _sampled(self, saves: list[Checkpoint]) -> dict[tuple[int, ...], Sample]:
+        samples = {}
+        for save in saves:
+            try:
+                samples[save.step] = self._sample(_model_file(save))
+            except (BlockingIOError, TimeoutError):  # it is locked for a move, or its disk is slow
+                self.is_waiting = True
+            except OSError:
+                continue
+        return samples
 
 
 def _model_file(save: Checkpoint) -> str:
     folder = os.path.dirname(save.path)
     return max(save.files, key=lambda file: ("optim" not in file.path.removeprefix(folder), file.size)).path
+
+
+def _all_move_on(samples: list[Sample]) -> bool:
+    threes = list(zip(samples, samples[1:], samples[2:], strict=False))
+    return bool(threes) and all(_move_on(*three) for three in threes)
 
 
 def _move_on(old: Sample, middle: Sample, new: Sample) -> bool:
@@ -119,7 +129,10 @@ def _move_on(old: Sample, middle: Sample, new: Sample) -> bool:
 
 
 def _are_in_order(blocks: list[tuple[bytes, bytes, bytes]], alignment: int) -> bool:
-    """Each block counts once, since the weights of one row move together."""
+    """Whether the middle weights lie between the others more often than by chance.
+
+    Each block counts once, since the weights of one row move together.
+    """
     shares = []
     for three in blocks:
         weights = zip(*(_FLOATS.unpack_from(block, alignment) for block in three), strict=True)

@@ -17,7 +17,7 @@ _COMPARED_FILES = 8  # of a save
 
 
 class InspectedSeries:
-    """Reads each thing when it is first asked for, and only once: to open a save would call off its deletion."""
+    """A series whose saves are each read when first asked for, and only once: to open one calls off its deletion."""
 
     def __init__(self, series: Series, inspect: Callable[[Checkpoint], Inspection], links: Iterable[str] = ()) -> None:
         self.series = series
@@ -55,8 +55,8 @@ class InspectedSeries:
         unknown = replace(found, state="unknown", reason=reason, optimizer_files=())
         if not (found.layout and found.layout.is_folder and found.layout.marks_its_end):
             return replace(unknown, is_suspect=found.state == "unknown" or not is_one_file)
-        whole_sizes = [other.size_bytes for other in self.saves if other.is_whole]
-        return found if not whole_sizes or save.size_bytes >= whole_sizes[-1] * SAME_SIZE else unknown
+        whole_bytes = next((other.size_bytes for other in reversed(self.saves) if other.is_whole), 0)
+        return found if save.size_bytes >= whole_bytes * SAME_SIZE else unknown
 
     @cached_property
     def newest(self) -> Checkpoint | None:
@@ -69,7 +69,7 @@ class InspectedSeries:
 
     @cached_property
     def best(self) -> Checkpoint | None:
-        """Only where just one is named so."""
+        """The save that a trainer, a link or a state file calls the best, if just one is called so."""
         if not self.series.is_numbered:
             return None
         source = self.layout.best if self.layout else ""
@@ -106,7 +106,7 @@ class InspectedSeries:
 
 
 def _tensors_of(save: Checkpoint) -> set[str]:
-    """Those of its model. A save of many files is no part of another."""
+    """The names of its model's tensors. A save of many files gives none, as it is no part of another."""
     paths = [file.path for file in save.files if "optim" not in file.path.removeprefix(os.path.dirname(save.path))]
     readings = map(read_file, paths if len(paths) <= _COMPARED_FILES else ())
     return {name for reading in readings for name in reading.tensors or contents.tensor_names(reading.pickled)}

@@ -6,7 +6,7 @@ leading `../` looks beside the save.
 
 import fnmatch
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,6 +15,8 @@ _WEIGHTS = "*.safetensors|*model*.bin|*model*.pt|*model*.pth|*model*.distcp|*wei
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """How one framework's saves are recognised, proved whole, and thinned."""
+
     name: str
     # What one save is. Each of these that is given has to hold.
     is_folder: bool
@@ -162,13 +164,17 @@ def matches(pattern: str, name: str) -> bool:
     return any(fnmatch.fnmatchcase(name, glob) for glob in pattern.split("|"))
 
 
+def matches_any(pattern: str, names: Iterable[str]) -> bool:
+    return any(matches(pattern, name) for name in names)
+
+
 def layout_of(save_name: str, inside: Collection[str] | None, pickled: bytes = b"") -> Layout | None:
     """`inside` has the paths within a folder, and is None for a file. Plain numbered files have no layout."""
     for layout in LAYOUTS:
         if (
             layout.is_folder == (inside is not None)
             and matches(layout.called, save_name)
-            and (not layout.holds or any(matches(layout.holds, name) for name in inside or ()))
+            and (not layout.holds or matches_any(layout.holds, inside or ()))
             and layout.pickles in pickled
         ):
             return layout

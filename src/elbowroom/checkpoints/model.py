@@ -1,16 +1,25 @@
 """What recognition takes and gives."""
 
+import os
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple
+
+from elbowroom.checkpoints.names import read_name
 
 
 class Contents(NamedTuple):
+    """What the keys in a file's pickle say of it."""
+
     holds_state: bool = False  # a model's or an optimizer's
     holds_data: bool = False  # it is a torch file in which nothing is named as in a model
     counters: frozenset[int] = frozenset()  # the epochs and steps that it records
 
 
 class SeenFile(NamedTuple):
+    """A file that may belong to a save."""
+
     path: str
     size: int
     written_at: float = 0.0  # Unix time of its last change
@@ -34,6 +43,10 @@ class Checkpoint:
         return self.roots[0]
 
     @property
+    def file_names(self) -> set[str]:
+        return {file.path.rpartition(os.sep)[2] for file in self.files}
+
+    @cached_property
     def size_bytes(self) -> int:
         return sum(file.size for file in self.files)
 
@@ -62,3 +75,10 @@ class Series:
     @property
     def is_numbered(self) -> bool:
         return bool(self.members[0].step)
+
+    @cached_property
+    def score_ranges(self) -> list[tuple[float, float]]:
+        """The lowest and the highest of each result that the names hold."""
+        scores = [read_name(os.path.basename(member.path)).scores for member in self.members]
+        columns = [[score for score in column if score is not None] for column in zip_longest(*scores)]
+        return [(min(column), max(column)) for column in columns]

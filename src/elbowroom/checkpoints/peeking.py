@@ -6,36 +6,78 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import BinaryIO
 
-_NO_WAIT, _NO_ACCESS_TIME = getattr(os, "O_NONBLOCK", 0), getattr(os, "O_NOATIME", 0)
+from elbowroom.libc import SEEK_HOLE
+
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)
+_BLOCK_BYTES = 4096
 _WRITE_LEASE = re.compile(rb"LEASE +\w+ +WRITE +-?\d+ \w+:\w+:(\d+)")
-_LOOKS_PER_S = 50  # at the kernel's list of locks, which can be long
+_POLLS_PER_S = 50  # of the kernel's list of locks, which can be long
 
 
-@contextlib.contextmanager
-def opened(path: str) -> Iterator[tuple[BinaryIO, int]]:
-    """A regular file and its size. Raises OSError, also for a leased file: to open it would signal the holder."""
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.EINVAL, "not a regular file")
-    if status.st_ino in _leased_lately(int(time.monotonic() * _LOOKS_PER_S)) and status.st_ino in _leased():
-        raise OSError(errno.EAGAIN, "another program has locked it")
-    flags = _NO_WAIT | (_NO_ACCESS_TIME if _NO_ACCESS_TIME and status.st_uid == os.geteuid() else 0)
-    with open(path, "rb", buffering=4096, opener=lambda name, usual: os.open(name, usual | flags)) as file:
-        yield file, os.fstat(file.fileno()).st_size
+class PeekedFile:
+    """A regular file, open for reading within a `with`. It has no buffer to set up, which would double the cost."""
+
+    def __init__(self, path: str) -> None:
+        """Raises OSError, also for a leased file: to open it would signal the holder."""
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "not a regular file")
+        if status.st_ino in _leased_lately(int(time.monotonic() * _POLLS_PER_S)) and status.st_ino in _leased():
+            raise OSError(errno.EAGAIN, "another program has locked it")
+        no_access_time = _NO_ACCESS_TIME if _NO_ACCESS_TIME and status.st_uid == os.geteuid() else 0
+        self._fd = os.open(path, _READ_FLAGS | no_access_time)
+        try:
+            status = os.fstat(self._fd)
+            self.size, self.written_at = status.st_size, status.st_mtime
+            self._first_block = os.read(self._fd, _BLOCK_BYTES)
+        except BaseException:
+            os.close(self._fd)
+            raise
+
+    def __enter__(self) -> "PeekedFile":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self._fd)
+
+    def read(self, offset: int, count: int) -> bytes:
+        """`count` bytes, or as many as the file has. An offset before its start counts as 0."""
+        start = max(0, offset)
+        end = min(start + count, self.size)
+        if end <= len(self._first_block) or end <= start:
+            return self._first_block[start:end]
+        os.lseek(self._fd, start, os.SEEK_SET)
+        data = b""
+        while start + len(data) < end and (more := os.read(self._fd, end - start - len(data))):
+            data += more
+        return data
+
+    def stream(self) -> BinaryIO:
+        """The file from its start, for many small reads. It must not be used after another method has been."""
+        os.lseek(self._fd, 0, os.SEEK_SET)
+        return open(self._fd, "rb", buffering=_BLOCK_BYTES, closefd=False)
+
+    def has_holes(self) -> bool:
+        """Whether a part of it was never written, as far as the filesystem tells."""
+        try:
+            return self.size > 0 and os.lseek(self._fd, 0, SEEK_HOLE) < self.size
+        except OSError:
+            return False
 
 
 def start_of(path: str, most_bytes: int) -> bytes:
-    """Empty if it cannot be read."""
-    with contextlib.suppress(OSError), opened(path) as (file, size):
-        return file.read(min(size, most_bytes))
+    """The first bytes of a file, or none if it cannot be read."""
+    with contextlib.suppress(OSError), PeekedFile(path) as file:
+        return file.read(0, most_bytes)
     return b""
 
 
 def _leased() -> set[int]:
+    """The inodes on which some process holds a write lease."""
     with contextlib.suppress(OSError), open("/proc/locks", "rb") as locks:
         return set(map(int, _WRITE_LEASE.findall(locks.read())))
     return set()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from elbowroom.checkpoints.names import PREVIOUS_SUFFIX, is_chosen, read_name
@@ -37,6 +37,8 @@ class Cut(NamedTuple):
 
 
 class Spared(NamedTuple):
+    """A save or a series that stays, and why."""
+
     path: str  # of a save, or the pattern of a series
     reason: str
 
@@ -102,14 +104,14 @@ def surplus(inspected: InspectedSeries, action: Action, count: int) -> Iterator[
     """What would go if nobody wanted it: the saves before the newest `count` proved ones, and the proved broken."""
     staying = tuple(islice(_counted(inspected, action), count))
     older_count = inspected.saves.index(staying[-1]) if len(staying) == count else 0
-    for position, save in enumerate(inspected.saves):
-        is_older = position < older_count
-        if action == "thin":
-            roots = inspected.found(save).optimizer_files if is_older else ()
-        else:
-            roots = save.roots if is_older or (staying and inspected.found(save).state == "broken") else ()
+    for save in inspected.saves[:older_count]:
+        roots = inspected.found(save).optimizer_files if action == "thin" else save.roots
         if roots:
             yield Cut(action, inspected, save, roots, staying)
+    if action == "delete" and staying:
+        for save in inspected.saves[older_count:]:
+            if inspected.found(save).state == "broken":
+                yield Cut(action, inspected, save, save.roots, staying)
 
 
 def against_pattern(series: Series) -> str | None:
@@ -124,7 +126,7 @@ def against_pattern(series: Series) -> str | None:
 
 
 def _counted(inspected: InspectedSeries, action: Action) -> Iterator[Checkpoint]:
-    """Newest first. For `--keep` thinned saves count too, after a whole one from which the job could resume."""
+    """The saves that count as kept, newest first. For `--keep`, so do thinned ones older than a whole one."""
     has_whole = False
     for save in reversed(inspected.saves):
         state = inspected.found(save).state
@@ -192,32 +194,38 @@ def _why_chosen(inspected: InspectedSeries, save: Checkpoint, situation: Situati
 
 
 def _is_named_as_chosen(series: Series, save: Checkpoint) -> bool:
-    """A file that another save holds too, such as DeepSpeed's `latest`, singles out none, unless it says `best`."""
-    inner = {name for name in (os.path.basename(file.path) for file in save.files) if is_chosen(name)}
-    if inner:
-        later = series.members[series.members.index(save) + 1 :]
-        shared = {os.path.basename(file.path) for other in later for file in other.files}
-        inner = {name for name in inner if name not in shared or "best" in name.lower()}
+    """Whether its own name, its folder's or a file's in it says best, last or final."""
     parent = os.path.basename(os.path.dirname(save.path)).lower()
-    is_in_chosen_folder = parent.startswith("best") or parent in ("last", "latest", "final")
-    return bool(inner) or is_in_chosen_folder or any(is_chosen(os.path.basename(root)) for root in save.roots)
+    if parent.startswith("best") or parent in ("last", "latest", "final"):
+        return True
+    if any(is_chosen(os.path.basename(root)) for root in save.roots):
+        return True
+    # A file that a later save holds too, such as DeepSpeed's `latest`, singles out none, unless it says `best`.
+    marks = filter(is_chosen, save.file_names)
+    return any("best" in name.lower() or not _is_in_a_later_save(series, save, name) for name in marks)
+
+
+def _is_in_a_later_save(series: Series, save: Checkpoint, file_name: str) -> bool:
+    later = takewhile(lambda other: other.roots != save.roots, reversed(series.members))
+    return any(file_name in other.file_names for other in later)
 
 
 def _has_extreme_score(series: Series, save: Checkpoint) -> bool:
-    """By any metric in its name, of which nothing says whether more is better."""
-    scores = [read_name(os.path.basename(other.path)).scores for other in series.members]
-    for at, score in enumerate(read_name(os.path.basename(save.path)).scores):
-        rivals = [each[at] for each in scores if len(each) > at]
-        if min(rivals) < max(rivals) and score in (min(rivals), max(rivals)):
-            return True
-    return False
+    """Whether it is the lowest or the highest by any metric in its name: nothing says whether more is better."""
+    ranges = zip(read_name(os.path.basename(save.path)).scores, series.score_ranges, strict=False)
+    return any(lowest < highest and score in (lowest, highest) for score, (lowest, highest) in ranges)
 
 
 def _may_be_the_latest(cut: Cut) -> bool:
-    """Times order a named series, but copying a folder shuffles them. Only the job's own saves are surely later."""
+    """Whether no whole save has a higher number. Times order a named series, but copying a folder shuffles them."""
     inspected, save = cut.inspected, cut.save
-    if any(other.is_the_jobs for other in cut.staying) or inspected.found(save).state == "broken":
+    if any(other.is_the_jobs for other in cut.staying):  # the job's own saves are surely later
         return False
-    numbered = [other for other in inspected.saves if read_name(os.path.basename(other.path)).numbers]
-    higher = (other for other in numbered if other.step > save.step)
-    return save in numbered and not any(inspected.found(other).state == "whole" for other in higher)
+    if inspected.found(save).state == "broken" or not _has_number(save):
+        return False
+    higher = (other for other in inspected.saves if other.step > save.step and _has_number(other))
+    return not any(inspected.found(other).state == "whole" for other in higher)
+
+
+def _has_number(save: Checkpoint) -> bool:
+    return bool(read_name(os.path.basename(save.path)).numbers)

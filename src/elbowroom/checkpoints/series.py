@@ -52,6 +52,14 @@ def recognise(
         placed = [(named.save_holding(file.path), file) for file in files]
         files = [file for root, file in placed if not root]
         found += _named_series([(root, file) for root, file in placed if root], named, settled_before)
+    for folder, drafts in _grouped(files):
+        if not _are_items(drafts):
+            found.append(_series(folder, drafts, settled_before, homes))
+    return sorted(found, key=lambda series: series.pattern)
+
+
+def _grouped(files: Iterable[SeenFile]) -> Iterator[tuple[str, list[Draft]]]:
+    """The saves whose names differ only in their numbers, oldest first, with the folder that they are in."""
     grouped: dict[tuple[str, str, bool], dict[tuple[object, ...], Draft]] = {}
     for root, file in _place(files):
         parent, _, base = root.rpartition(os.sep)
@@ -62,15 +70,16 @@ def recognise(
         drafts[name.step, name.metrics] = draft
         draft.add(root, name, file, "/".join([parent_part, name.part, *_inner_part(root, file, name.step)]))
     for (parent, _, _), by_step in grouped.items():
-        ordered = sorted(by_step.values(), key=lambda draft: (draft.step, draft.written_at))
-        if not _are_items(ordered):
-            members = _members(ordered, settled_before)
-            name = ordered[0].roots[members[0].path]
-            are_saves = _look_like_saves(parent, ordered, homes)
-            is_certain = are_saves and (count_time(ordered) or are_named_by_step(ordered))
-            pattern, needs_weights = parent + os.sep + name.pattern, are_saves and not is_certain
-            found.append(Series(pattern, members, is_certain, bool(name.metrics), needs_weights=needs_weights))
-    return sorted(found, key=lambda series: series.pattern)
+        yield parent, sorted(by_step.values(), key=lambda draft: (draft.step, draft.written_at))
+
+
+def _series(folder: str, drafts: list[Draft], settled_before: float, homes: Collection[str]) -> Series:
+    members = _members(drafts, settled_before)
+    name = drafts[0].roots[members[0].path]
+    are_saves = _look_like_saves(folder, drafts, homes)
+    is_certain = are_saves and (count_time(drafts) or are_named_by_step(drafts))
+    pattern, needs_weights = folder + os.sep + name.pattern, are_saves and not is_certain
+    return Series(pattern, members, is_certain, is_ranked=bool(name.metrics), needs_weights=needs_weights)
 
 
 def _named_series(placed: list[_Placed], named: Globs, settled_before: float) -> Iterator[Series]:
@@ -142,22 +151,29 @@ def _may_be_piece(file_name: str) -> bool:
 
 
 def _place(files: Iterable[SeenFile]) -> Iterator[_Placed]:
-    loose: list[SeenFile] = []
-    by_folder: dict[str, list[SeenFile]] = {}
-    for file in files:
-        steps = _step_folders(file.path.rpartition(os.sep)[0])
-        if steps is not None:
-            (by_folder.setdefault(steps[0], []) if steps else loose).append(file)
-    while by_folder:
-        folder, inside = by_folder.popitem()
+    """Puts each file into the outermost numbered folder that is one save, or else by its own name."""
+    by_folder = _by_step_folder(files, depth=0)
+    loose = by_folder.pop("", [])
+    pending = [(folder, inside, 1) for folder, inside in by_folder.items()]
+    while pending:
+        folder, inside, depth = pending.pop()
         if _is_one_save(folder, inside):
             yield from ((folder, file) for file in inside)
-            continue
-        for file in inside:
-            steps = _step_folders(file.path.rpartition(os.sep)[0]) or ()
-            deeper = steps[steps.index(folder) + 1 :]
-            (by_folder.setdefault(deeper[0], []) if deeper else loose).append(file)
+        else:
+            deeper = _by_step_folder(inside, depth)
+            loose += deeper.pop("", [])
+            pending += [(inner, its_files, depth + 1) for inner, its_files in deeper.items()]
     yield from _place_loose([file for file in loose if _may_be_piece(os.path.basename(file.path))])
+
+
+def _by_step_folder(files: Iterable[SeenFile], depth: int) -> dict[str, list[SeenFile]]:
+    """Groups files by the numbered folder at this depth of their paths. Those with none go under an empty name."""
+    groups: dict[str, list[SeenFile]] = {}
+    for file in files:
+        folders = _step_folders(file.path.rpartition(os.sep)[0])
+        if folders is not None:
+            groups.setdefault(folders[depth] if depth < len(folders) else "", []).append(file)
+    return groups
 
 
 def _place_loose(files: list[SeenFile]) -> Iterator[_Placed]:
@@ -176,41 +192,49 @@ def _place_loose(files: list[SeenFile]) -> Iterator[_Placed]:
 
 
 def _is_one_save(folder: str, files: list[SeenFile]) -> bool:
-    """As opposed to a folder of results, or one with a series of its own, as in `iter_2/checkpoint-500/`."""
+    """Whether a folder is a save, not a folder of results or one with a series in it, like `iter_2/checkpoint-500/`."""
     name = read_name(os.path.basename(folder))
-    bases = {os.path.basename(file.path) for file in files}
+    paths = {file.path[len(folder) + 1 :] for file in files}
+    bases = {path.rpartition(os.sep)[2] for path in paths}
     is_orbax = bool(bases & words.ORBAX_FILES)
     if not name.words and not is_orbax:
         return False  # `3/model.pt` may as well be a seed or a fold
-    is_named = bool(name.words & words.CHECKPOINT or name.suffix in words.CHECKPOINT_SUFFIXES)
-    paths = {file.path[len(folder) + 1 :] for file in files}
+    says_checkpoint = bool(name.words & words.CHECKPOINT or name.suffix in words.CHECKPOINT_SUFFIXES)
     if others := _numbered_otherwise(paths, name.step):
-        own = {path for path in paths if os.sep not in path}
-        own_names = [read_name(base) for base in own if may_hold_state(base)]
-        has_own_state = any(n.says_state and not n.step and not n.words & words.CHOSEN for n in own_names)
-        are_pieces = not any(is_folder or other.counts_time for other, is_folder in others)
-        return bool(
-            layout_of(os.path.basename(folder), own)
-            or (has_own_state and (is_named or are_pieces))
-            or (is_named and [is_folder for _, is_folder in others] == [True])  # `checkpoint-800/global_step799/`
-        )
+        own_files = {path for path in paths if os.sep not in path}
+        if layout_of(os.path.basename(folder), own_files):
+            return True
+        return _are_its_pieces(others, own_files, says_checkpoint=says_checkpoint)
     file_names = [read_name(base) for base in bases if may_hold_state(base)]
     if is_orbax or any(other.says_state for other in file_names):
         return True
-    return is_named and (any(not other.is_data for other in file_names) or all(base[:4] == ".tmp" for base in bases))
+    is_only_begun = all(base.startswith(".tmp") for base in bases)
+    return says_checkpoint and (is_only_begun or any(not other.is_data for other in file_names))
+
+
+def _are_its_pieces(others: set[tuple[Name, bool]], own_files: set[str], *, says_checkpoint: bool) -> bool:
+    """Whether what bears other numbers inside a folder belongs to the folder's own save."""
+    if says_checkpoint and [is_folder for _, is_folder in others] == [True]:
+        return True  # `checkpoint-800/global_step799/`
+    names = [read_name(base) for base in own_files if may_hold_state(base)]
+    has_own_state = any(name.says_state and not name.step and not name.words & words.CHOSEN for name in names)
+    may_be_saves = any(is_folder or other.counts_time for other, is_folder in others)
+    return has_own_state and (says_checkpoint or not may_be_saves)
 
 
 def _numbered_otherwise(inner_paths: set[str], step: tuple[int, ...]) -> set[tuple[Name, bool]]:
     """What is named like a save of another step, within a folder, and whether each is a folder itself."""
-    split = [path.rpartition(os.sep) for path in inner_paths]
-    folders = {inner for folder, _, _ in split for inner in _step_folders(os.sep + folder) or ()}
-    names = {(read_name(os.path.basename(folder)), True) for folder in folders}
-    names |= {(read_name(base), False) for _, _, base in split if may_hold_state(base)}
-    return {
-        (name, is_folder)
-        for name, is_folder in names
-        if (name.counts_time or name.words & words.CHECKPOINT) and not set(name.step) <= set(step)
-    }
+    found = (each for path in inner_paths for each in _named_like_saves(path))
+    return {(name, is_folder) for name, is_folder in found if not set(name.step) <= set(step)}
+
+
+@lru_cache(maxsize=1024)  # every save of a series has the same paths in it
+def _named_like_saves(inner_path: str) -> list[tuple[Name, bool]]:
+    folder, _, base = inner_path.rpartition(os.sep)
+    names = [(read_name(os.path.basename(inner)), True) for inner in _step_folders(os.sep + folder) or ()]
+    if may_hold_state(base):
+        names.append((read_name(base), False))
+    return [(name, is_folder) for name, is_folder in names if name.counts_time or name.words & words.CHECKPOINT]
 
 
 @lru_cache(maxsize=1024)
@@ -230,11 +254,14 @@ def _inner_part(root: str, file: SeenFile, step: tuple[int, ...]) -> list[str]:
 
 
 def _without_step(piece: str, step: tuple[int, ...]) -> str:
-    return read_name(piece).part if any(str(n) in piece for n in step) and _repeats(piece, step) else piece
+    """A name within a save, without the save's own number: DeepSpeed puts `global_step500/` in `checkpoint-500/`."""
+    for number in step:
+        if str(number) in piece and _repeats(piece, step):
+            return read_name(piece).part
+    return piece
 
 
 def _repeats(piece: str, step: tuple[int, ...]) -> bool:
-    """DeepSpeed puts `global_step500/` inside `checkpoint-500/`."""
     if matches(NUMBERED_PIECES, piece):
         return False
     name = read_name(piece)

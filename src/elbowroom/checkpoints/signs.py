@@ -22,6 +22,7 @@ _GENERATION = re.compile(r"[a-z]+\.(?:0|[1-9][0-9]*)\.[a-z0-9]+")  # `model.7.pt
 
 
 def may_be_successive(folder: str, drafts: list[Draft]) -> bool:
+    """Whether nothing speaks against these being one save after another."""
     names = _names(drafts)
     if not all(name.step and name.counts_saves and not name.words & words.CHOSEN for name in names):
         return False
@@ -31,7 +32,7 @@ def may_be_successive(folder: str, drafts: list[Draft]) -> bool:
         return True
     if not drafts[0].is_folder and _may_be_pieces(folder, drafts):
         return False
-    says_checkpoint = all(name.words & words.CHECKPOINT for name in names)
+    says_checkpoint = _say_checkpoint(drafts)
     if _advance_evenly(drafts):
         return says_checkpoint or _are_of_one_size(drafts)
     is_generation = all(_GENERATION.fullmatch(os.path.basename(root)) for draft in drafts for root in draft.roots)
@@ -47,40 +48,52 @@ def count_time(drafts: list[Draft]) -> bool:
     numbers = _self_numbered(drafts)
     if len(numbers) > 2 or (numbers and numbers[1] - numbers[0] >= SHORTEST_STRIDE):
         return True  # the best epochs of two folds are often 1 and 2 by chance
-    is_frameworks_name = all(name.words & words.CHECKPOINT for name in names) or not names[0].words
+    is_frameworks_name = _say_checkpoint(drafts) or not names[0].words
     return drafts[0].is_folder and is_frameworks_name and any(map(has_layout, drafts))
 
 
 def are_named_by_step(drafts: list[Draft]) -> bool:
     """`checkpoint-500`, `checkpoint-1000`. Where the files record counters, it is those that have to agree."""
     has_counters = any(file.contents.counters for draft in drafts for file in draft.files)
-    says_checkpoint = all(name.words & words.CHECKPOINT for name in _names(drafts))
-    return says_checkpoint and not has_counters and _advance_evenly(drafts)
+    return _say_checkpoint(drafts) and not has_counters and _advance_evenly(drafts)
 
 
 def are_checkpoints(folder: str, drafts: list[Draft], homes: Collection[str]) -> bool:
-    """`homes` are folders whose names say nothing of what is in them: where the job runs, and mount points."""
+    """Whether the files are a model's state.
+
+    `homes` are folders whose names say nothing of what is in them: where the job runs, and mount points.
+    """
     names = _names(drafts)
-    if not drafts[0].is_folder and not all(name.says_state and name.words for name in names):
-        # `resampler_epoch3.pt` is whatever it holds.
-        holds_state = any(file.contents.holds_state for draft in drafts for file in draft.files)
-        if not (holds_state and all(name.counts_time for name in names)):
-            return False
-    says_checkpoint = all(name.words & words.CHECKPOINT for name in names)
+    if not drafts[0].is_folder and not _may_be_state_files(drafts):
+        return False
+    are_checkpoint_folders = _say_checkpoint(drafts) and drafts[0].is_folder
     place = _place(folder, homes)
     if place and _is_for_results(place):  # `predictions/checkpoint-500/` is only named after one
-        return says_checkpoint and drafts[0].is_folder and _hold_state(drafts)
-    if says_checkpoint and drafts[0].is_folder:
+        return are_checkpoint_folders and _hold_state(drafts)
+    if are_checkpoint_folders:
         return True
-    if not (all(name.counts_time for name in names) or _advance_evenly(drafts)) and _is_among_several(folder, homes):
+    may_count_models = not all(name.counts_time for name in names) and not _advance_evenly(drafts)
+    if may_count_models and _is_among_several(folder, homes):
         return False
-    if says_checkpoint or all(map(_says_model, names)) or _hold_state(drafts):
+    if _say_checkpoint(drafts) or all(map(_says_model, names)) or _hold_state(drafts):
         return True
-    if any(file.contents.holds_data for draft in drafts for file in draft.files):
-        return False
-    # `outputs/step_100.pt` may be just that.
+    holds_data = any(file.contents.holds_data for draft in drafts for file in draft.files)
+    return not holds_data and (place is None or _suits_saves(place))
+
+
+def _may_be_state_files(drafts: list[Draft]) -> bool:
+    """Whether their names say so, or else their contents: `resampler_epoch3.pt` is whatever it holds."""
+    names = _names(drafts)
+    if all(name.says_state and name.words for name in names):
+        return True
+    holds_state = any(file.contents.holds_state for draft in drafts for file in draft.files)
+    return holds_state and all(name.counts_time for name in names)
+
+
+def _suits_saves(place: Name) -> bool:
+    """Whether a folder is named for saves, or for nothing in particular. `outputs/step_100.pt` may be just that."""
     neutral = (words.PLACES - words.DATA) | words.RUNS
-    return not place or bool(place.words & (words.STATE | words.SAVES)) or place.words <= neutral
+    return bool(place.words & (words.STATE | words.SAVES)) or place.words <= neutral
 
 
 def in_doubt(all_series: Iterable[Series]) -> Iterator[Checkpoint]:
@@ -100,6 +113,10 @@ def has_layout(draft: Draft) -> bool:
 
 def _names(drafts: list[Draft]) -> list[Name]:
     return [name for draft in drafts for name in draft.roots.values()]
+
+
+def _say_checkpoint(drafts: list[Draft]) -> bool:
+    return all(name.words & words.CHECKPOINT for name in _names(drafts))
 
 
 def _began_at(draft: Draft) -> float:
@@ -137,7 +154,7 @@ def _may_be_pieces(folder: str, drafts: list[Draft]) -> bool:
 
 def _are_of_one_size(drafts: list[Draft]) -> bool:
     """`model_128.pt` and `model_256.pt` may be models of different widths."""
-    sizes = [draft.size_bytes for draft in drafts[:-1] if all(file.is_finished for file in draft.files)]
+    sizes = [draft.size_bytes for draft in drafts[:-1] if draft.is_finished]
     sizes += [drafts[-1].size_bytes] if sizes and drafts[-1].size_bytes > sizes[-1] else []
     return all(max(pair) <= min(pair) * _SIMILAR_SIZE for pair in pairwise(sizes))
 
@@ -147,7 +164,7 @@ def _says_model(name: Name) -> bool:
 
 
 def _hold_state(drafts: list[Draft]) -> bool:
-    """By what is in any one of them, since the newest may be only begun."""
+    """Whether any one of them shows a model's state, since the newest may be only begun."""
     return any(
         any(file.contents.holds_state for file in draft.files)
         or any(may_hold_state(base) and _says_model(read_name(base)) for base in draft.file_names)

@@ -41,14 +41,20 @@ def skip_pickle(file: BinaryIO) -> None:
             return
         if opcode not in widths:
             raise ValueError if opcode else EOFError
-        width = widths[opcode]
-        if opcode == _FRAME:
-            _skip_frame_unless_last(file)
-        elif width == _UP_TO_NEWLINE:
-            for _ in range(2 if opcode in _TWO_LINES else 1):
-                file.readline(_LINE_BYTES)
-        elif width:
-            file.seek(width if width > 0 else _number(file, _LENGTH_BYTES[width]), io.SEEK_CUR)
+        if widths[opcode]:
+            _skip_argument(file, opcode, widths[opcode])
+
+
+def _skip_argument(file: BinaryIO, opcode: bytes, width: int) -> None:
+    if opcode == _FRAME:
+        _skip_frame_unless_last(file)
+    elif width > 0:
+        file.seek(width, io.SEEK_CUR)
+    elif width == _UP_TO_NEWLINE:
+        for _ in range(2 if opcode in _TWO_LINES else 1):
+            file.readline(_LINE_BYTES)
+    else:
+        file.seek(_number(file, _LENGTH_BYTES[width]), io.SEEK_CUR)
 
 
 def pickled_values(pickled: bytes) -> Iterator[str | int | None]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from elbowroom.checkpoints.model import SeenFile
 from elbowroom.checkpoints.names import Name
@@ -29,9 +30,13 @@ class Draft:
     def add(self, root: str, name: Name, file: SeenFile, part: str) -> None:
         self.roots[root] = name
         self.files.append(file)
-        self.parts.add(_HASH.sub("*", part) if self.is_folder else part)
+        self.parts.add(_without_hashes(part) if self.is_folder else part)
         self.size_bytes += file.size
         self.written_at = max(self.written_at, file.written_at)
+
+    @property
+    def is_finished(self) -> bool:
+        return all(file.is_finished for file in self.files)
 
     @property
     def file_names(self) -> set[str]:
@@ -43,24 +48,23 @@ class Draft:
         return {file.path[len(start) :] for file in self.files for start in starts if file.path.startswith(start)}
 
 
+@lru_cache(maxsize=1024)  # every save of a series has the same parts
+def _without_hashes(part: str) -> str:
+    return _HASH.sub("*", part)
+
+
 def judge(drafts: list[Draft], settled_before: float) -> list[bool]:
     """Whether each of a series' members, oldest first, is whole."""
     counts = Counter(part for draft in drafts for part in draft.parts)
     usual = {part for part, count in counts.items() if count * 2 > len(drafts) - 1}
-    if len(drafts) == 2 and not all(file.is_finished for file in drafts[1].files):
+    if len(drafts) == 2 and not drafts[1].is_finished:
         usual &= drafts[0].parts  # the temporary files of a save under way are not missing from the other
     verdicts: list[bool] = []
     reference: Draft | None = None
     for draft, later in zip(drafts, [*drafts[1:], None], strict=True):
-        is_whole = (
-            draft.size_bytes > 0
-            and all(file.is_finished for file in draft.files)
-            and draft.parts >= usual
-            and not _lacks_its_end(draft)
-            and _is_full_size(draft, reference, later)
-            and (bool(reference or later) or _stands_alone(draft, settled_before))
-            and (bool(later) or not reference or draft.parts >= reference.parts or draft.written_at < settled_before)
-        )
+        has_its_parts = draft.parts >= usual and not _lacks_its_end(draft)
+        is_over = draft.is_finished and (later is not None or _is_last_one_over(draft, reference, settled_before))
+        is_whole = has_its_parts and is_over and draft.size_bytes > 0 and _is_full_size(draft, reference, later)
         verdicts.append(is_whole)
         reference = draft if is_whole else reference
     return verdicts
@@ -85,13 +89,17 @@ def _is_full_size(draft: Draft, earlier: Draft | None, later: Draft | None) -> b
     share = _SAME_SIZE_IF_DOUBTFUL if any(file.is_doubtful for file in draft.files) else SAME_SIZE
     if earlier and draft.size_bytes >= earlier.size_bytes * share:
         return True
-    if later and all(file.is_finished for file in later.files):
+    if later and later.is_finished:
         is_first_and_sound = not earlier and share == SAME_SIZE  # an optimizer's state comes with the second save
         return draft.size_bytes >= later.size_bytes * (0.25 if is_first_and_sound else share)
     return not earlier and (share == SAME_SIZE or (later is not None and draft.size_bytes >= later.size_bytes))
 
 
-def _stands_alone(draft: Draft, settled_before: float) -> bool:
-    """With no sibling to compare, a save of several files may be between two of them."""
+def _is_last_one_over(draft: Draft, earlier: Draft | None, settled_before: float) -> bool:
+    """Whether the newest save will gain no more files. One of several files may be between two of them."""
+    if draft.written_at < settled_before:
+        return True
+    if earlier:
+        return draft.parts >= earlier.parts
     has_pieces = draft.is_folder or any(name.has_ranks for name in draft.roots.values())
-    return not has_pieces or bool(draft.file_names & _END_MARKS) or draft.written_at < settled_before
+    return not has_pieces or bool(draft.file_names & _END_MARKS)
