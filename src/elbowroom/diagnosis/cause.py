@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from elbowroom.diagnosis.disk import Shortage, explain_missed_file, explain_shortage, fatal_shortage
+from elbowroom.diagnosis.disk import WINDING_DOWN_S, Shortage, explain_missed_file, explain_shortage, fatal_shortage
 from elbowroom.diagnosis.gpu import explain_gpu
 from elbowroom.diagnosis.memory import explain_memory
 from elbowroom.diagnosis.verdict import Confidence, Verdict
@@ -18,31 +18,50 @@ def has_failed(journal: Journal) -> bool:
 
 
 def unrecovered_in_pool(journal: Journal) -> FailureRecord | None:
+    """The failed call of a pool's worker. A pool hands a task's error to its caller and keeps the worker alive."""
     return journal.last("failure") if journal.start.get("pooled") and not journal.last("recovered") else None
 
 
 def find_cause(journal: Journal, *, live: bool) -> Verdict:
-    # A pool hands a task's error to its caller and keeps the worker, whose end then comes much later, if at all.
-    if (failure := unrecovered_in_pool(journal)) and not (has_failed(journal) and fatal_shortage(journal)):
+    failure = unrecovered_in_pool(journal)
+    if failure and not (has_failed(journal) and fatal_shortage(journal)):
         return explain_shortage(journal, Shortage(failure, is_certain=False))
     end = journal.exit
     if end and not has_failed(journal):
         return _no_shortage(journal, "the job succeeded" if end["code"] == 0 else "the guard has ended")
     if live and not end:
-        killed = explain_memory(journal, live=True) if journal.may_hang else None
-        if killed:
-            return replace(killed, evidence=[_MAY_HANG, *killed.evidence])
-        return _no_shortage(journal, "the job is still running")
-    memory = explain_memory(journal, live=live)
-    shortage = fatal_shortage(journal)
-    was_oom_killed = memory and memory.cause == "memory" and not (shortage and shortage.is_certain)
-    if shortage and not was_oom_killed:
+        return _explain_running(journal)
+    return _measured_cause(journal, live=live) or _raised_cause(journal) or _explain_exit(journal)
+
+
+def _explain_running(journal: Journal) -> Verdict:
+    killed = explain_memory(journal, live=True) if journal.may_hang else None
+    if killed:
+        return replace(killed, evidence=[_MAY_HANG, *killed.evidence])
+    return _no_shortage(journal, "the job is still running")
+
+
+def _measured_cause(journal: Journal, *, live: bool) -> Verdict | None:
+    """A shortage of room or of memory. Where there were both, room comes first only if it is certain."""
+    memory, shortage = explain_memory(journal, live=live), fatal_shortage(journal)
+    lacked_ram = memory is not None and memory.cause == "memory"
+    if shortage and (shortage.is_certain or not lacked_ram):
         return explain_shortage(journal, shortage)
-    if verdict := explain_missed_file(journal) or memory:
-        return explain_gpu(journal, verdict)
+    verdict = explain_missed_file(journal) or memory
+    return explain_gpu(journal, verdict) if verdict else None
+
+
+def _raised_cause(journal: Journal) -> Verdict | None:
+    """What the log rules made of the job's last exceptions."""
+    end = journal.exit
     for exception in reversed(journal.all("exception")):
-        if exception["verdict"] and (not end or end["t"] - exception["t"] < 120):
+        if exception["verdict"] and (not end or end["t"] - exception["t"] < WINDING_DOWN_S):
             return explain_gpu(journal, Verdict(**exception["verdict"]))
+    return None
+
+
+def _explain_exit(journal: Journal) -> Verdict:
+    end = journal.exit
     if not end:
         return _no_shortage(journal, "the record stops before the job's end, with no shortage in sight", "unknown")
     if end["signal"] == "SIGXFSZ":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from elbowroom.text import counted, short_path
@@ -47,7 +46,9 @@ def _names(files: Sequence[DamagedFile], cwd: str | None, most: int, run: str | 
 
 
 def with_damage(verdict: Verdict, journals: Sequence[Journal], *, has_failed: bool) -> Verdict:
-    """The loss is the verdict of a job that has not failed, and more evidence in that of one that has."""
+    """Makes lost data the verdict of a job that has not failed, and more evidence in that of one that has."""
+    from dataclasses import replace  # every run loads this module, and few get here
+
     files = list({file["path"]: file for journal in journals for file in journal.damaged}.values())
     if not files:
         return verdict

@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from elbowroom.diagnosis.cause import find_cause, unrecovered_in_pool
-from elbowroom.diagnosis.disk import fatal_shortage
+from elbowroom.diagnosis.disk import WINDING_DOWN_S, fatal_shortage
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.journal import give_up_reasons
 from elbowroom.journal.liveness import seen_at
 from elbowroom.journal.reader import Journal
-from elbowroom.journal.records import ExceptionRecord, MissedRecord, OomKillRecord
+from elbowroom.journal.records import ExceptionRecord, MissedRecord, OomKillRecord, PeerLostRecord
 
 # `stopped`: by a signal from outside. `follower`: it lost a peer. `unexplained`: it ended, or vanished, without a word.
 Kind = Literal["short", "crashed", "unexplained", "stopped", "follower"]
 
-_LAST_MOMENTS_S = 120.0
 _UNRECORDED_S = 360.0  # even an unchanged sample is recorded every five minutes
 _ECHOES = ("ChildFailedError", "SignalException", "CalledProcessError", "ProcessExitedException")  # a launcher's
 _STOPS = ("SIGTERM", "SIGINT", "SIGHUP")
@@ -24,6 +23,8 @@ _CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")  # not SIGABRT, which is ho
 
 @dataclass(frozen=True)
 class Fault:
+    """How one node failed."""
+
     journal: Journal
     verdict: Verdict
     kind: Kind
@@ -42,7 +43,7 @@ class Fault:
 
 
 def ended_at(journal: Journal) -> float:
-    """For a journal that just stops, its last sign of life."""
+    """The time of the exit or, for a journal that just stops, of its last sign of life."""
     if journal.exit or not journal.records:
         return journal.exit["t"] if journal.exit else 0.0
     last, touched = journal.records[-1]["t"], seen_at(journal.path) if journal.path else 0
@@ -58,7 +59,7 @@ def stopped_at(journal: Journal) -> float | None:
 
 
 def _stop_signal(journal: Journal) -> str | None:
-    """Slurm signals a job's processes one by one, so a shell may have passed on its child's end as 143 by then."""
+    """The signal that told the job to end. Slurm signals processes one by one, so a shell may pass it on as 143."""
     end = journal.exit
     passed_on = "SIGTERM" if end and end["code"] == 128 + signal.SIGTERM else None
     names = (*end.get("signals", ()), end["signal"], passed_on) if end else ()
@@ -72,44 +73,54 @@ def rank_of(journal: Journal, pid: int | None) -> int | None:
 
 
 def find_fault(journal: Journal) -> Fault:
-    """Takes a journal without an exit to have stopped for good."""
+    """How a node failed. A journal without an exit is taken to have stopped for good."""
     verdict, end_t = find_cause(journal, live=False), ended_at(journal)
-    lost = [record for record in journal.all("peer_lost") if end_t - record["t"] < _LAST_MOMENTS_S]
-    followers = {record["pid"] for record in lost}
-    crashes = [
-        record
-        for record in journal.all("exception")
-        if end_t - record["t"] < _LAST_MOMENTS_S and record["pid"] not in followers and record["name"] not in _ECHOES
-    ]
-    summary = journal.last("rank_exits")
-    exits = summary["exits"] if summary else []
-    own_exits = [(rank, code) for rank, code in exits if code != -15 and all(rank != each["rank"] for each in lost)]
     fault = Fault(journal, verdict, "unexplained", end_t, journal.start.get("rank"))
+    lost = [record for record in journal.all("peer_lost") if end_t - record["t"] < WINDING_DOWN_S]
+    crashes, exits = _own_crashes(journal, lost, end_t), _own_exits(journal, lost)
     if verdict.cause != "none":
-        at, pid = _onset(journal, verdict, end_t)
-        ranks = [rank_of(journal, pid)] if pid else []
-        ranks += [*(rank_of(journal, crash["pid"]) for crash in crashes), *(rank for rank, _ in own_exits)]
-        rank = next((rank for rank in (*ranks, fault.rank, verdict.rank) if rank is not None), None)
-        return replace(fault, kind="short", at=at, rank=rank)
+        return _ran_short(fault, [*(rank_of(journal, each["pid"]) for each in crashes), *(rank for rank, _ in exits)])
     told_at = stopped_at(journal)
     if told_at is not None and all(told_at <= record["t"] for record in (*crashes, *lost)):
         name = _stop_signal(journal) or "SIGTERM"
         return replace(fault, kind="stopped", at=told_at, what=f"was told to end by {name}")
     if crashes:
-        first = crashes[0]
-        what = f"died of {first['name']}"
-        return replace(fault, kind="crashed", at=first["t"], rank=rank_of(journal, first["pid"]), what=what)
-    for rank, code in own_exits:
+        rank, what = rank_of(journal, crashes[0]["pid"]), f"died of {crashes[0]['name']}"
+        return replace(fault, kind="crashed", at=crashes[0]["t"], rank=rank, what=what)
+    for rank, code in exits:
         if not (lost and code in (-6, -9)):  # torchrun kills the ranks that do not end when told to
             return _ended(replace(fault, rank=rank, at=min([end_t, *(each["t"] for each in lost)])), code)
     if lost:
-        what = "timed out waiting for another rank" if lost[0]["timed_out"] else "lost its connection to another rank"
-        return Fault(
-            journal, verdict, "follower", lost[0]["t"], rank_of(journal, lost[0]["pid"]), what, lost[0]["timed_out"]
-        )
+        return _followed(fault, lost[0])
     if not journal.exit:
         return replace(fault, what="vanished: its record stops before the job's end")
     return _ended(fault, journal.exit["signal"] or journal.exit["code"])
+
+
+def _own_crashes(journal: Journal, lost: list[PeerLostRecord], end_t: float) -> list[ExceptionRecord]:
+    """The last exceptions, but for a launcher's and those of processes that had lost a peer."""
+    followers = {record["pid"] for record in lost}
+    recent = [record for record in journal.all("exception") if end_t - record["t"] < WINDING_DOWN_S]
+    return [record for record in recent if record["pid"] not in followers and record["name"] not in _ECHOES]
+
+
+def _own_exits(journal: Journal, lost: list[PeerLostRecord]) -> list[tuple[int, int]]:
+    """The rank and the exit code of each process that neither lost a peer nor was ended by its launcher."""
+    summary, followers = journal.last("rank_exits"), {record["rank"] for record in lost}
+    exits = summary["exits"] if summary else []
+    return [(rank, code) for rank, code in exits if code != -signal.SIGTERM and rank not in followers]
+
+
+def _ran_short(fault: Fault, failed_ranks: list[int | None]) -> Fault:
+    at, pid = _onset(fault.journal, fault.verdict, fault.at)
+    ranks = [rank_of(fault.journal, pid) if pid else None, *failed_ranks, fault.rank, fault.verdict.rank]
+    return replace(fault, kind="short", at=at, rank=next((rank for rank in ranks if rank is not None), None))
+
+
+def _followed(fault: Fault, loss: PeerLostRecord) -> Fault:
+    what = "timed out waiting for another rank" if loss["timed_out"] else "lost its connection to another rank"
+    rank = rank_of(fault.journal, loss["pid"])
+    return replace(fault, kind="follower", at=loss["t"], rank=rank, what=what, timed_out=loss["timed_out"])
 
 
 def _ended(fault: Fault, status: int | str | None) -> Fault:
@@ -129,7 +140,7 @@ def _onset(journal: Journal, verdict: Verdict, end_t: float) -> tuple[float, int
     kills = journal.all("oom_kill") if verdict.cause == "memory" else []
     missed = journal.all("missed", path=verdict.path)
     records: list[OomKillRecord | ExceptionRecord | MissedRecord] = [*kills, *crashes, *missed]
-    recent = [record for record in records if end_t - record["t"] < _LAST_MOMENTS_S] or records[-1:]
+    recent = [record for record in records if end_t - record["t"] < WINDING_DOWN_S] or records[-1:]
     if not recent:
         return (end_t if journal.exit else journal.records[-1]["t"]), None
     first = min(recent, key=lambda record: record["t"])

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 
-from elbowroom.diagnosis.folders import TEMPORARY, Folder, folder_of
+from elbowroom.diagnosis.folders import TEMPORARY, KnownFolder, folder_of
 from elbowroom.diagnosis.verdict import Pattern
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import DiskSample, FailureRecord, FileGroup, HoldRecord
@@ -18,55 +18,92 @@ from elbowroom.units import format_size
 
 
 class Filler(NamedTuple):
+    """What took the room on a disk."""
+
     pattern: Pattern | None
     evidence: list[str]
     fix: str | None = None  # where the pattern alone does not give it
 
 
+class _Shares(NamedTuple):
+    """How the room on a disk was divided when a call failed, in bytes."""
+
+    free_at_start: int
+    free: int
+    own: int  # the run's files
+    others: int  # all other files
+    asked: int  # by that call
+
+    @property
+    def others_added(self) -> int:
+        return self.free_at_start - self.own - self.free
+
+    @property
+    def has_neighbour(self) -> bool:
+        return self.others_added > max(self.own, self.free_at_start / 10)
+
+    @property
+    def was_full(self) -> bool:
+        return 3 * (self.own + self.asked) < self.others
+
+    @property
+    def wrote(self) -> str:
+        return f"this run wrote {format_size(self.own)} there"
+
+
 def who_filled_it(journal: Journal, record: FailureRecord | HoldRecord, room: DiskSample) -> Filler:
     if room.get("is_partial"):
         return Filler(None, [])
-    mount, run_bytes = record["mount"], room["run_bytes"]
-    first = next(iter(journal.all("disk", mount=mount)), room)
-    had_bytes = usable_bytes(first) + first["run_bytes"]
-    others_added = had_bytes - run_bytes - usable_bytes(room)
-    used_bytes = (room["quota_bytes"] or room["total_bytes"]) - usable_bytes(room)
-    wanted_bytes = run_bytes + record["need_bytes"]
-    wrote, doubt = f"this run wrote {format_size(run_bytes)} there", _why_unsure(journal, record, room)
-    has_neighbour = others_added > max(run_bytes, had_bytes / 10)
-    if has_neighbour and not doubt:
-        added = format_size(others_added)
-        return Filler("neighbour", [f"something else filled it: {wrote}, while others added {added}"])
+    first = next(iter(journal.all("disk", mount=record["mount"])), room)
+    free, own = usable_bytes(room), room["run_bytes"]
+    others = (room["quota_bytes"] or room["total_bytes"]) - free - own
+    shares = _Shares(usable_bytes(first) + first["run_bytes"], free, own, others, record["need_bytes"])
+    doubt, added = _why_unsure(journal, record, room), format_size(max(0, shares.others_added))
+    if shares.has_neighbour and not doubt:
+        return Filler("neighbour", [f"something else filled it: {shares.wrote}, while others added {added}"])
+    if filler := _blame_a_known_folder(journal, record, shares):
+        return filler
+    if shares.has_neighbour:
+        has_saved = len(journal.all("save", mount=record["mount"])) >= 2 and not record.get("unseen")
+        evidence = f"{shares.wrote}; another {added} may be its own too, since {doubt}"
+        return Filler("checkpoints" if has_saved else None, [evidence])
+    return _blame_by_shares(journal, record, shares, doubt)
 
-    groups, variables = _groups(journal, record), _variables(journal)
-    what = _largest_part(groups, run_bytes, journal.start.get("cwd"))
-    took = f"with {format_size(run_bytes)} of the {format_size(max(had_bytes, run_bytes))} that were free{what}"
-    saves = journal.all("save", mount=mount)
-    was_full = 3 * wanted_bytes < used_bytes - run_bytes
-    folder_at = partial(_folder_of, variables=variables, mount=mount, cwd=journal.start.get("cwd"))
-    path = _path_to_blame(record, groups, run_bytes, folder_at, was_full=was_full)
-    if folder := folder_at(path):
-        evidence = f"there was no room to grow in {folder.name}; {wrote}" + ("" if path == record["path"] else what)
-        return Filler(folder.pattern, [evidence], _moving_fix(folder, path, variables))
-    if has_neighbour:
-        unknown = f"{wrote}; another {format_size(others_added)} may be its own too, since {doubt}"
-        return Filler("checkpoints" if len(saves) >= 2 and not record.get("unseen") else None, [unknown])
-    saved_bytes = saves[-1].get("saved_bytes", run_bytes) if saves else 0
-    if len(saves) >= 2 and 2 * saved_bytes >= run_bytes:
+
+def _blame_a_known_folder(journal: Journal, record: FailureRecord | HoldRecord, shares: _Shares) -> Filler | None:
+    variables, cwd = _variables(journal), journal.start.get("cwd")
+    folder_at = partial(_folder_of, variables=variables, mount=record["mount"], cwd=cwd)
+    path = _path_to_blame(record, _groups(journal, record), shares, folder_at)
+    folder = folder_at(path)
+    if not folder:
+        return None
+    largest = "" if path == record["path"] else _largest_part(journal, record, shares.own)
+    evidence = f"there was no room to grow in {folder.name}; {shares.wrote}{largest}"
+    return Filler(folder.pattern, [evidence], _moving_fix(folder, path, variables))
+
+
+def _blame_by_shares(
+    journal: Journal, record: FailureRecord | HoldRecord, shares: _Shares, doubt: str | None
+) -> Filler:
+    largest, were_free = _largest_part(journal, record, shares.own), max(shares.free_at_start, shares.own)
+    took = f"with {format_size(shares.own)} of the {format_size(were_free)} that were free{largest}"
+    saves = journal.all("save", mount=record["mount"])
+    saved_bytes = saves[-1].get("saved_bytes", shares.own) if saves else 0
+    if len(saves) >= 2 and 2 * saved_bytes >= shares.own:
         return Filler("checkpoints", [f"this run filled it, mostly by saving checkpoints, {took}"])
-    if was_full:
-        others = f"other files take {format_size(used_bytes - run_bytes)}"
+    if shares.was_full:
+        both = f"{shares.wrote}, and other files take {format_size(shares.others)}"
         if doubt:
-            return Filler(None, [f"{wrote}, and {others}; some may be its own, since {doubt}"])
-        return Filler("neighbour", [f"it was nearly full already: {wrote}, and {others}"])
-    pattern: Pattern | None = "checkpoints" if saves and 4 * saved_bytes >= run_bytes else None
-    if usable_bytes(room) > had_bytes / 10:  # one large request was refused, and the disk never filled
-        return Filler(pattern, [wrote + what] if run_bytes else [])
+            return Filler(None, [f"{both}; some may be its own, since {doubt}"])
+        return Filler("neighbour", [f"it was nearly full already: {both}"])
+    pattern: Pattern | None = "checkpoints" if saves and 4 * saved_bytes >= shares.own else None
+    if shares.free > shares.free_at_start / 10:  # one large request was refused, and the disk never filled
+        return Filler(pattern, [shares.wrote + largest] if shares.own else [])
     return Filler(pattern, [f"this run filled it, {took}"])
 
 
 def with_overflow(filler: Filler, journal: Journal, record: FailureRecord | HoldRecord) -> Filler:
-    """The job's memory may have taken the room, in a file that no listing shows."""
+    """Adds the job's overflowed memory, which takes room in a file that no listing shows."""
     earlier = [each for each in journal.all("overflow", mount=record["mount"]) if each["t"] <= record["t"]]
     if not earlier or not record["room"] or (size_bytes := earlier[-1]["bytes"]) < record["room"]["run_bytes"] / 10:
         return filler
@@ -90,8 +127,8 @@ def _groups(journal: Journal, record: FailureRecord | HoldRecord) -> list[FileGr
     return sorted(groups if is_listed else [*groups, failed], key=lambda group: -group["bytes"])
 
 
-def _largest_part(groups: list[FileGroup], run_bytes: int, cwd: str | None) -> str:
-    largest = groups[0]
+def _largest_part(journal: Journal, record: FailureRecord | HoldRecord, run_bytes: int) -> str:
+    largest, cwd = _groups(journal, record)[0], journal.start.get("cwd")
     if largest["bytes"] <= run_bytes / 10:
         return ""
     size = format_size(min(largest["bytes"], run_bytes))  # the listing is a little older than the total
@@ -102,17 +139,15 @@ def _largest_part(groups: list[FileGroup], run_bytes: int, cwd: str | None) -> s
 def _path_to_blame(
     record: FailureRecord | HoldRecord,
     groups: list[FileGroup],
-    run_bytes: int,
-    folder_at: Callable[[str], Folder | None],
-    *,
-    was_full: bool,
+    shares: _Shares,
+    folder_at: Callable[[str], KnownFolder | None],
 ) -> str:
-    """One in the folder that took most. The call that fails is only the next to come, and may be a line of a log."""
-    taken: Counter[Folder | None] = Counter()
+    """A path in the folder that took most. The call that fails is only the next to come, and may be a log's."""
+    taken: Counter[KnownFolder | None] = Counter()
     for group in groups:
         taken[folder_at(group["pattern"])] += group["bytes"]
     folder, size_bytes = taken.most_common(1)[0]
-    if was_full or 2 * size_bytes < run_bytes:  # the rest has been cleared away, as temporary files are
+    if shares.was_full or 2 * size_bytes < shares.own:  # the rest has been cleared away, as temporary files are
         return record["path"]
     return next(group["pattern"] for group in groups if folder_at(group["pattern"]) == folder)
 
@@ -122,22 +157,18 @@ def _variables(journal: Journal) -> Mapping[str, str]:
     return limits["folders"] if limits and "folders" in limits else os.environ
 
 
-def _folder_of(path: str, variables: Mapping[str, str], mount: str, cwd: str | None) -> Folder | None:
+def _folder_of(path: str, variables: Mapping[str, str], mount: str, cwd: str | None) -> KnownFolder | None:
     folder = folder_of(path, variables)
     if folder is TEMPORARY:
         # TMPDIR moves neither a disk that is mounted below it, nor a working folder that the user made there.
-        places = [
-            place
-            for place in (variables.get("TMPDIR", "").rstrip("/"), "/tmp", "/var/tmp")
-            if place and is_within(path, place)
-        ]
-        place = places[0] if places else mount
+        places = (variables.get("TMPDIR", "").rstrip("/"), "/tmp", "/var/tmp")
+        place = next((place for place in places if place and is_within(path, place)), mount)
         is_chosen = cwd is not None and is_within(path, cwd) and not is_within(place, cwd)
         folder = folder if is_within(place, mount) and not is_chosen else None
     return folder or (TEMPORARY if path.endswith(DELETED) else None)
 
 
-def _moving_fix(folder: Folder, path: str, variables: Mapping[str, str]) -> str:
+def _moving_fix(folder: KnownFolder, path: str, variables: Mapping[str, str]) -> str:
     # The usual variable has no effect where a narrower one is set.
     for name in folder.variables:
         if name not in folder.fix and variables.get(name) and is_within(path, variables[name].rstrip("/")):

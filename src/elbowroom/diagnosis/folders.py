@@ -10,7 +10,9 @@ from typing import Literal, NamedTuple
 from elbowroom.text import is_within
 
 
-class Folder(NamedTuple):
+class KnownFolder(NamedTuple):
+    """A cache or a temporary folder that libraries are known to write to."""
+
     pattern: Literal["cache", "temporary"]
     name: str  # fits after "in"
     fix: str  # one sentence
@@ -18,13 +20,13 @@ class Folder(NamedTuple):
     variables: tuple[str, ...] = ()  # those that say where it is
 
 
-def _cache(name: str, shape: str, *variables: str, note: str = "") -> Folder:
+def _cache(name: str, shape: str, *variables: str, note: str = "") -> KnownFolder:
     """The first of `variables` is the one to advise."""
     fix = f"Move that cache to a disk with room: export {variables[0]}=/big/disk/cache{note}."
-    return Folder("cache", name, fix, shape, variables)
+    return KnownFolder("cache", name, fix, shape, variables)
 
 
-DATASETS = Folder(
+DATASETS = KnownFolder(
     "cache",
     "the Hugging Face datasets cache",
     "Move that cache to a disk with room: export HF_HOME=/big/disk/cache (or HF_DATASETS_CACHE, for data sets alone).",
@@ -36,7 +38,7 @@ HUGGING_FACE = _cache(
     r"cache/huggingface/(?!download/)|/(?:models|datasets)--[^/]+/(?:blobs|snapshots|refs)/",
     *("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "HF_XET_CACHE"),
 )
-WANDB = Folder(
+WANDB = KnownFolder(
     "cache",
     "wandb's cache or staging folder",
     "Point WANDB_DATA_DIR and WANDB_CACHE_DIR at a disk with room; `wandb artifact cache cleanup 5GB` trims the cache.",
@@ -58,39 +60,39 @@ APPTAINER = _cache(
     *("APPTAINER_CACHEDIR", "SINGULARITY_CACHEDIR"),
     note=" (SINGULARITY_CACHEDIR in Singularity)",
 )
-RAY = Folder(
+RAY = KnownFolder(
     "temporary",
     "Ray's session folder, where it spills objects",
     "Move it with RAY_TMPDIR=/big/disk or ray.init(_temp_dir=...), and hold fewer objects at once.",
     r"/tmp/ray/|/ray/session_|/ray_spilled_objects",
 )
-SPARK = Folder(
+SPARK = KnownFolder(
     "temporary",
     "Spark's scratch folder for shuffles and spills",
     "Point spark.local.dir (or SPARK_LOCAL_DIRS) at a disk with room.",
     r"/blockmgr-|/spark-[0-9a-f]{8}-",
     ("SPARK_LOCAL_DIRS",),
 )
-DASK = Folder(
+DASK = KnownFolder(
     "temporary",
     "Dask's scratch folder, where it spills data",
     "Point DASK_TEMPORARY_DIRECTORY (or the workers' local_directory) at a disk with room.",
     r"/dask-(?:worker|scratch)-space|\.partd/",
 )
-JOBLIB = Folder(
+JOBLIB = KnownFolder(
     "temporary",
     "the folder through which joblib hands arrays to its workers",
     "Point JOBLIB_TEMP_FOLDER at a disk with room.",
     r"/joblib_memmapp?ing_",
 )
-IMAGE_BUILD = Folder(
+IMAGE_BUILD = KnownFolder(
     "temporary",
     "the folder in which Apptainer unpacks an image",
     "Point APPTAINER_TMPDIR (SINGULARITY_TMPDIR in Singularity) at a disk with room.",
     r"/(?:build|bundle)-temp-\d|/s?rootfs-[\da-f]|/sbuild-\d",
 )
 OTHER_CACHE = _cache("a cache folder", r"/\.cache/(?!huggingface/download/)", "XDG_CACHE_HOME")
-TEMPORARY = Folder(
+TEMPORARY = KnownFolder(
     "temporary",
     "the temporary folder",
     "Point TMPDIR (TEMP on Windows) at a disk with room: export TMPDIR=/big/disk/tmp.",
@@ -113,7 +115,7 @@ _FOLDERS = (  # the more exact come first
     *(RAY, SPARK, DASK, JOBLIB, IMAGE_BUILD, OTHER_CACHE, TEMPORARY),
 )
 # What tempfile, mktemp, compilers and installers call their files; the kernel shows a nameless one as #INODE.
-_MADE_UP_NAME = re.compile(r"tmp[\w.-]{6}|\.tmp|#\d|(?:pip|pymp)-|Rtmp|cc\w{6}\.|sort\w{6}$|selfgz|tmpxft_")
+_MADE_UP_NAME = r"tmp[\w.-]{6}|\.tmp|#\d|(?:pip|pymp)-|Rtmp|cc\w{6}\.|sort\w{6}$|selfgz|tmpxft_"
 
 
 def folder_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -122,7 +124,7 @@ def folder_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for name in names if environ.get(name)}
 
 
-def folder_of(path: str, environ: Mapping[str, str] | None = None) -> Folder | None:
+def folder_of(path: str, environ: Mapping[str, str] | None = None) -> KnownFolder | None:
     """The cache or temporary folder that `path` lies in, going by names alone. `environ` is the job's, if known.
 
     An output folder that the user put under /tmp is neither: TMPDIR would not move it.
@@ -135,6 +137,6 @@ def folder_of(path: str, environ: Mapping[str, str] | None = None) -> Folder | N
             return folder
     for place in ("/tmp", "/var/tmp", environ.get("TMPDIR", "").rstrip("/") or "/tmp"):
         inside = path[len(place) + 1 :]
-        if is_within(path, place) and (not inside or _MADE_UP_NAME.match(inside)):
+        if is_within(path, place) and (not inside or re.match(_MADE_UP_NAME, inside)):
             return TEMPORARY
     return None

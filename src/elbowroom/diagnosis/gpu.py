@@ -24,6 +24,8 @@ _SMALLER = "make the batches smaller, and accumulate gradients to keep the effec
 
 @dataclass(frozen=True)
 class Growth:
+    """How much more of a card a process held after some steps than before them."""
+
     bytes: int
     steps: int
     seconds: float
@@ -82,13 +84,12 @@ def explain_gpu(journal: Journal, from_text: Verdict) -> Verdict:
     reports = journal.all("gpu_job", pid=error["pid"])
     card = journal.last("gpu", gpu=error["gpu"])
     pattern, why, fixes = _find_pattern(error, reports, card)
-    when = "" if error["step"] is None else f" after step {error['step']:,}" if error["step"] else " in the first step"
     figures = (
         f"it asked for {format_size(error['request_bytes'])} with {format_size(error['free_bytes'])} free on a card of"
         f" {format_size(error['total_bytes'])}, while its tensors held {format_size(error['allocated_bytes'])}"
     )
     no_rescue, rescue_fix = _why_no_rescue(error, reports)
-    place = f"GPU {error['gpu']} ran out of memory{when}"
+    place = f"GPU {error['gpu']} ran out of memory{_when(error['step'])}"
     # torch's message counts the host RAM as the card's, which misleads whoever reads only that.
     unexplained = place if describe_rescue(reports) else from_text.summary
     return replace(
@@ -98,6 +99,12 @@ def explain_gpu(journal: Journal, from_text: Verdict) -> Verdict:
         evidence=[figures, *filter(None, [no_rescue, card and _describe_others(card)])],
         fixes=[*(fixes or from_text.fixes)[: 2 if rescue_fix else 3], *filter(None, [rescue_fix])],
     )
+
+
+def _when(step: int | None) -> str:
+    if step is None:
+        return ""
+    return f" after step {step:,}" if step else " in the first step"
 
 
 def _find_pattern(
@@ -128,7 +135,7 @@ def _find_pattern(
 
 
 def _why_no_rescue(error: GpuErrorRecord, reports: Sequence[GpuJobRecord]) -> tuple[str | None, str | None]:
-    """As evidence, and as a fix."""
+    """Why host RAM did not stand in for the card, and the fix for that."""
     match error["refusal"]:
         case "never-fitted":
             return "host RAM stands in only for a job that has first made a few steady steps on its own", None
@@ -150,7 +157,7 @@ def _why_no_rescue(error: GpuErrorRecord, reports: Sequence[GpuJobRecord]) -> tu
 
 
 def _with_neighbours(journal: Journal, verdict: Verdict) -> Verdict:
-    """For JAX and TensorFlow, of which only the cards are seen."""
+    """Adds who else used the cards, which is all that is seen of JAX and TensorFlow."""
     cards = {card["gpu"]: card for card in journal.all("gpu")}.values()
     return replace(verdict, evidence=[*verdict.evidence, *filter(None, map(_describe_others, cards))][:6])
 

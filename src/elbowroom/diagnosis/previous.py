@@ -11,7 +11,7 @@ _NAMED = 3
 
 
 def kept_copy_lines(journals: Sequence[Journal]) -> list[str]:
-    """Only those that are there now: a killed supervisor could not record whether the overwrite was finished."""
+    """Lines on the copies that are there now: a killed supervisor could not record whether an overwrite finished."""
     places = {
         (record["path"], record["kept_as"]): journal.start.get("cwd")
         for journal in journals

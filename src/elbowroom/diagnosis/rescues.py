@@ -9,7 +9,7 @@ from elbowroom.diagnosis.gpu import describe_rescue
 from elbowroom.diagnosis.memory.patterns import loaders_need_bytes
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.journal.reader import Journal
-from elbowroom.journal.records import RemedyRecord
+from elbowroom.journal.records import DiskSample, RemedyRecord
 from elbowroom.journal.waits import read_waits
 from elbowroom.limits.mounts import SHM, usable_inodes
 from elbowroom.limits.platform import memory_fix, shm_fix
@@ -25,6 +25,8 @@ _SIGNS = re.compile(
 
 @dataclass(frozen=True)
 class Rescue:
+    """One shortage that a run got over."""
+
     shortage: str  # fits after "a shortage of"
     how: str  # with its cost
     next_time: str
@@ -47,7 +49,7 @@ def may_be_rescued(path: Path) -> bool:
 
 
 def with_rescues(verdict: Verdict, journals: Sequence[Journal]) -> Verdict:
-    """A verdict on a shortage is left as it is: what did not save the job is no rescue."""
+    """Adds the rescues to a verdict. One on a shortage is left as it is: what did not save the job is no rescue."""
     rescues = find_rescues(journals) if verdict.cause == "none" else []
     evidence = [f"it was rescued from a shortage of {rescue.shortage}: {rescue.how}" for rescue in rescues]
     fixes = [f"next time, {rescue.next_time}" for rescue in rescues]
@@ -77,31 +79,41 @@ def _of_gpus(journal: Journal) -> Iterator[Rescue]:
 
 def _of_disks(journal: Journal) -> Iterator[Rescue]:
     resumed = [wait.hold for wait in read_waits(journal) if wait.was_resumed]
+    remedies = _remedies_by_mount(journal)
+    for mount in dict.fromkeys([*(hold["mount"] for hold in resumed), *remedies]):
+        rooms = [hold["room"] for hold in resumed if hold["mount"] == mount and hold["room"]]
+        yield _of_disk(journal, mount, rooms, remedies.get(mount, []))
+
+
+def _remedies_by_mount(journal: Journal) -> dict[str, list[RemedyRecord]]:
+    """The remedies that did not fail. Each is recorded before it is tried."""
     mounts = sorted({sample["mount"] for sample in journal.all("disk")}, key=len, reverse=True)
-    done: dict[str, list[RemedyRecord]] = {hold["mount"]: [] for hold in resumed}
     failed_at = {(each["action"], each["path"]): each["t"] for each in journal.records if each["k"] == "remedy_failed"}
-    for remedy in journal.all("remedy"):  # each is recorded before it is tried
+    done: dict[str, list[RemedyRecord]] = {}
+    for remedy in journal.all("remedy"):
         holding = [mount for mount in mounts if is_within(remedy["path"], mount)]
         if holding and failed_at.get((remedy["action"], remedy["path"]), 0) < remedy["t"]:
             done.setdefault(holding[0], []).append(remedy)
-    for mount, remedies in done.items():
-        waited_s = sum(resume.get("held_s", 0) for resume in journal.all("resume", mount=mount))
-        how = f"it waited {format_duration(waited_s)} in all" if waited_s else "it did not have to wait"
-        deleted = sum(remedy["bytes"] for remedy in remedies if remedy["action"] in ("delete", "thin"))
-        moved = sum(remedy["bytes"] for remedy in remedies if remedy["action"].startswith("spill"))
-        how += f"; {format_size(deleted)} was deleted from its older checkpoints" if deleted else ""
-        how += f"; {format_size(moved)} of its files moved to another disk" if moved else ""
-        rooms = [hold["room"] for hold in resumed if hold["mount"] == mount and hold["room"]]
-        samples = [*rooms, *journal.all("disk", mount=mount)]
-        left_bytes = samples[-1]["run_bytes"] if samples else 0
-        need_bytes = max([left_bytes + deleted + moved, *(sample["run_bytes"] for sample in samples)])
-        if any(usable_inodes(room) == 0 for room in rooms):
-            files = max(sample["run_files"] for sample in samples)
-            yield Rescue(f"inodes on {mount}", how, f"start with room for at least {files:,} files on {mount}")
-        else:
-            yield Rescue(
-                f"room on {mount}", how, f"start with at least {format_size(need_bytes)} free on {mount}", need_bytes
-            )
+    return done
+
+
+def _of_disk(journal: Journal, mount: str, rooms: list[DiskSample], remedies: list[RemedyRecord]) -> Rescue:
+    """`rooms` are the samples that were taken as calls were held."""
+    waited_s = sum(resume.get("held_s", 0) for resume in journal.all("resume", mount=mount))
+    deleted = sum(remedy["bytes"] for remedy in remedies if remedy["action"] in ("delete", "thin"))
+    moved = sum(remedy["bytes"] for remedy in remedies if remedy["action"].startswith("spill"))
+    how = f"it waited {format_duration(waited_s)} in all" if waited_s else "it did not have to wait"
+    if deleted:
+        how += f"; {format_size(deleted)} was deleted from its older checkpoints"
+    if moved:
+        how += f"; {format_size(moved)} of its files moved to another disk"
+    samples = [*rooms, *journal.all("disk", mount=mount)]
+    if any(usable_inodes(room) == 0 for room in rooms):
+        files = max(sample["run_files"] for sample in samples)
+        return Rescue(f"inodes on {mount}", how, f"start with room for at least {files:,} files on {mount}")
+    left_bytes = samples[-1]["run_bytes"] if samples else 0
+    need_bytes = max([left_bytes + deleted + moved, *(sample["run_bytes"] for sample in samples)])
+    return Rescue(f"room on {mount}", how, f"start with at least {format_size(need_bytes)} free on {mount}", need_bytes)
 
 
 def _of_shm(journal: Journal) -> Iterator[Rescue]:

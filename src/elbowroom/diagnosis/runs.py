@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from elbowroom.diagnosis.cause import find_cause, has_failed, unrecovered_in_pool
 from elbowroom.diagnosis.damage import with_damage
-from elbowroom.diagnosis.disk import Shortage, explain_shortage
+from elbowroom.diagnosis.disk import WINDING_DOWN_S, Shortage, explain_shortage
 from elbowroom.diagnosis.faults import Fault, ended_at, find_fault, rank_of
 from elbowroom.diagnosis.previous import kept_copy_lines
 from elbowroom.diagnosis.rescues import with_rescues
@@ -24,19 +24,18 @@ _HANDICAP_S = {"short": -2.0, "crashed": 0.0, "unexplained": 3.0, "stopped": 3.0
 # How long after a peer missed it a node may record its own end: torchrun gives the remaining ranks 30 s.
 _GRACE_S = {"short": 35.0, "crashed": 35.0, "unexplained": 35.0, "stopped": 2.0}
 _SHORTEST_STALL_S = 1.0
-_RECENT_S = 120.0
 _NAMED = 3
 
 
 def explain_run(journals: Sequence[Journal], *, live: bool) -> Verdict:
-    """`live`: whether any of the supervisors may still be at work."""
+    """The verdict on a run. `live` says that some of its supervisors may still be at work."""
     verdict = explain_end(journals, live=live)
     is_failure = verdict.cause != "none" or any(has_failed(each) or not (each.exit or live) for each in journals)
     return with_rescues(with_damage(verdict, journals, has_failed=is_failure), journals)
 
 
 def explain_end(journals: Sequence[Journal], *, live: bool) -> Verdict:
-    """Without the files that lost data, which a supervisor names by themselves as it ends."""
+    """The verdict without the rescues and the files that lost data, which a supervisor names itself as it ends."""
     journals = [journal for journal in journals if journal.records] or [Journal([])]
     running = [journal for journal in journals if live and not journal.exit and _may_run(journal, len(journals))]
     faults = list(_faults(journals, running))
@@ -48,17 +47,17 @@ def explain_end(journals: Sequence[Journal], *, live: bool) -> Verdict:
 
 
 def _troubled(faults: Sequence[Fault], journals: Sequence[Journal], running: Sequence[Journal]) -> Verdict:
-    first = first_fault(faults, running)
+    first = _first_fault(faults, running)
     if timed_out := with_time_limit(first, journals):
         return _placed(timed_out, first.journal, first.rank) if len(journals) == 1 or timed_out.path else timed_out
-    if (
-        len(journals) > 1
-        or first.journal.last("collectives")
-        or first.journal.last("rank_exits")
-        or first.kind == "follower"
-    ):
-        return _told(first, faults, running)
-    return _placed(first.verdict, first.journal, first.rank)
+    others = [fault for fault in faults if fault.journal is not first.journal]
+    if first.kind == "follower":
+        verdict = _of_a_missing_peer(first, others, len(running))
+    elif len(journals) > 1 or first.journal.last("collectives") or first.journal.last("rank_exits"):
+        verdict = _of_several_ranks(first, others)
+    else:
+        verdict = first.verdict
+    return _placed(verdict, first.journal, first.rank)
 
 
 def _faults(journals: Sequence[Journal], running: Sequence[Journal]) -> Iterator[Fault]:
@@ -89,8 +88,8 @@ def _placed(verdict: Verdict, journal: Journal, rank: int | None) -> Verdict:
     return replace(verdict, node=journal.start.get("node"), rank=rank)
 
 
-def first_fault(faults: Sequence[Fault], running: Sequence[Journal]) -> Fault:
-    """The one that the others follow from. It is a `follower` when the peer that they lost has left no trace."""
+def _first_fault(faults: Sequence[Fault], running: Sequence[Journal]) -> Fault:
+    """The fault that the others follow from. It is a `follower` when the peer that they lost has left no trace."""
     earliest = min(faults, key=lambda fault: fault.at)
     missed = min((fault for fault in faults if fault.kind == "follower"), key=lambda fault: fault.at, default=None)
     own = [fault for fault in faults if fault.kind != "follower"]
@@ -107,13 +106,17 @@ def _dying(running: Sequence[Journal], missed: Fault) -> Iterator[Fault]:
     """Nodes that have not recorded their end: they are winding down, or were killed too recently to count as gone."""
     for journal in running:
         recent = [r for kind in ("exception", "oom_kill", "rank_exits") for r in journal.all(kind)[-1:]]
-        if any(record["t"] > missed.at - _RECENT_S for record in recent):
+        if any(record["t"] > missed.at - WINDING_DOWN_S for record in recent):
             if (fault := find_fault(journal)).kind != "follower":
                 yield fault
-        elif (
-            journal.path and time.time() - ended_at(journal) > SILENT_S and not is_live(journal.path, silent_s=SILENT_S)
-        ):
+        elif _is_silent(journal):
             yield find_fault(journal)
+
+
+def _is_silent(journal: Journal) -> bool:
+    if not journal.path or time.time() - ended_at(journal) <= SILENT_S:
+        return False
+    return not is_live(journal.path, silent_s=SILENT_S)
 
 
 def _stall(journal: Journal, victim: Fault) -> Fault | None:
@@ -132,17 +135,19 @@ def _hold_at(journal: Journal, at: float) -> HoldRecord | None:
     return next((hold for hold in holds if hold["t"] < at - _SHORTEST_STALL_S), None)
 
 
-def _told(first: Fault, faults: Sequence[Fault], running: Sequence[Journal]) -> Verdict:
-    """The verdict of a job with several ranks, which says where."""
-    verdict, others = first.verdict, [fault for fault in faults if fault.journal is not first.journal]
-    if first.kind == "follower":
-        summary = f"{first.place} {first.what}, and no record shows what became of that one"
-        evidence = (
-            [f"not waiting for a peer: {_some(rest)}"] if (rest := [f for f in others if f.kind != "follower"]) else []
-        )
-        evidence += [f"{counted(len(running), 'node')} may still be running; ask again in a minute"] if running else []
-        verdict = Verdict(cause="none", confidence="unknown", summary=summary, evidence=evidence)
-        return _placed(verdict, first.journal, first.rank)
+def _of_a_missing_peer(first: Fault, others: Sequence[Fault], running_count: int) -> Verdict:
+    summary = f"{first.place} {first.what}, and no record shows what became of that one"
+    evidence = []
+    if rest := [fault for fault in others if fault.kind != "follower"]:
+        evidence.append(f"not waiting for a peer: {_some(rest)}")
+    if running_count:
+        evidence.append(f"{counted(running_count, 'node')} may still be running; ask again in a minute")
+    return Verdict(cause="none", confidence="unknown", summary=summary, evidence=evidence)
+
+
+def _of_several_ranks(first: Fault, others: Sequence[Fault]) -> Verdict:
+    """The first fault's verdict, with where it was and what became of the other nodes."""
+    verdict = first.verdict
     if first.kind == "short":
         summary = f"{first.place} failed first: {verdict.summary}"
     elif verdict.confidence != "unknown":  # what memory has to say of a SIGKILL
@@ -158,8 +163,7 @@ def _told(first: Fault, faults: Sequence[Fault], running: Sequence[Journal]) -> 
         evidence.append(f"{_some(followers)} only lost a peer, which is a consequence")
     if rest := [fault for fault in others if fault.kind not in ("short", "follower")]:
         evidence.append(f"{_some(rest)} ended with it or after it, with no shortage")
-    verdict = replace(verdict, summary=summary, evidence=evidence, also_possible=also_possible)
-    return _placed(verdict, first.journal, first.rank)
+    return replace(verdict, summary=summary, evidence=evidence, also_possible=also_possible)
 
 
 def _some(faults: Sequence[Fault]) -> str:

@@ -6,6 +6,8 @@ from elbowroom.diagnosis.verdict import Cause
 
 
 class Advice(NamedTuple):
+    """What a verdict says of one cause, unless the log shows more."""
+
     what: str  # a clause, which a place or an activity can follow
     contrast: str  # what it is commonly mistaken for
     less: tuple[str, ...]  # how to need less

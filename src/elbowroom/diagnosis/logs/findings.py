@@ -4,23 +4,28 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
-from elbowroom.diagnosis.logs.log import Line, Log
+from elbowroom.diagnosis.logs.lines import Line, level_of, reports_a_kill
+from elbowroom.diagnosis.logs.log import Log
 from elbowroom.diagnosis.logs.phrases import Text
-from elbowroom.diagnosis.logs.progress import Progress, level_of, reports_a_kill, was_caught
+from elbowroom.diagnosis.logs.progress import was_caught
 from elbowroom.diagnosis.logs.quotations import is_own, is_quoted
 from elbowroom.diagnosis.logs.rules import CONTEXTS, RULES
 from elbowroom.diagnosis.logs.rules.model import Context, Meaning, Rule, Strength
 from elbowroom.diagnosis.verdict import Cause
 
 _EACH_END = 8  # occurrences of a phrase that are looked at, from the start of a log and from its end
+_NEAR = 256  # characters
 _LAST_WORDS = 4  # lines that may still belong to an error's message
 _INNERMOST_LINES = 7  # three frames, each with its code, and a row of carets
-_AFTERMATH = ("sigkill", "vanished", "ray-vanished", "sigbus", "hidden-errno")  # any crash can leave these behind
+_LEFT_BY_ANY_CRASH = ("sigkill", "vanished", "ray-vanished", "sigbus", "hidden-errno")
 
 
 @dataclass(eq=False)
 class Finding(Meaning):
+    """A line that a rule matched, what its surroundings make of it, and how the job fared after it."""
+
     log: Log
     position: int
     line: Line
@@ -38,50 +43,74 @@ class Finding(Meaning):
     went_on: bool = False  # progress follows, though not enough to clear it
 
 
-def _matches(log: Log) -> Iterator[tuple[Rule, int, int]]:
+class _Match(NamedTuple):
+    """One place at which a rule's wording stands."""
+
+    rule: Rule
+    start: int
+    end: int
+    line: Line
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.rule.strength == "harmless"
+
+
+def _matches(log: Log) -> Iterator[_Match]:
     for rule in RULES:
-        for phrase in rule.phrases.possible_in(log):
+        for phrase in log.possible(rule.phrases):
             spans = phrase.spans(log)
             if rule.strength != "harmless":
                 spans = iter([*islice(spans, _EACH_END), *deque(spans, _EACH_END)])
             for start, end in spans:
-                yield rule, start, end
+                yield _Match(rule, start, end, log.line_at(start))
 
 
-def suspects(log: Log) -> list[int]:
-    """The positions at which some rule matches, whatever the context."""
-    return [start for _, start, _ in _matches(log)]
+def has_a_match(log: Log) -> bool:
+    """Whether some rule matches, whatever the context."""
+    return any(log.search(rule.phrases) for rule in RULES)
 
 
-def _best_on_each_line(log: Log) -> list[tuple[Rule, int, Line]]:
-    chosen: dict[int, tuple[Rule, int, Line]] = {}
-    for rule, start, end in _matches(log):
-        line = log.line_at(start)
-        if rule.strength == "harmless":
-            for part in (line, log.line_at(end - 1)):
-                chosen[part.start] = rule, start, part
-            continue
-        rival = chosen.get(line.start)
-        outranks = rival and _is_weak(rival[0]) and not _is_weak(rule) and rule.strength != "warning"
-        outranks = outranks or (rival and rival[0].cause == "none" != rule.cause and rival[0].strength != "harmless")
-        # A phrase with a gap may begin in one sentence and end in the advice of the next.
-        places = (start, end - 1) if ". " in log.original[start:end] and end <= line.end else (start,)
-        if (not rival or outranks) and not any(is_quoted(log, line, place) for place in places):
-            chosen[line.start] = rule, start, line
+def _best_on_each_line(log: Log) -> list[_Match]:
+    """The match that counts on each line, in order. A harmless phrase clears its line."""
+    chosen: dict[int, _Match] = {}
+    for match in _matches(log):
+        rival = chosen.get(match.line.start)
+        if match.is_harmless:
+            for line in (match.line, log.line_at(match.end - 1)):
+                chosen[line.start] = match._replace(line=line)
+        elif (not rival or _outranks(match.rule, rival.rule)) and not _is_quoted(log, match):
+            chosen[match.line.start] = match
     # A line too long to have ends is cleared by a harmless phrase anywhere near.
-    calm = {start // 256 for rule, start, line in chosen.values() if rule.strength == "harmless" and line.is_cut}
-    return [
-        (rule, start, line)
-        for _, (rule, start, line) in sorted(chosen.items())
-        if rule.strength != "harmless" and not (line.is_cut and calm & {start // 256 + step for step in (-1, 0, 1)})
-    ]
+    harmless = [match.start // _NEAR for match in chosen.values() if match.is_harmless and match.line.is_cut]
+    cleared = {stretch + step for stretch in harmless for step in (-1, 0, 1)}
+    matches = [match for _, match in sorted(chosen.items()) if not match.is_harmless]
+    return [match for match in matches if not (match.line.is_cut and match.start // _NEAR in cleared)]
+
+
+def _outranks(rule: Rule, earlier: Rule) -> bool:
+    if earlier.strength == "harmless":
+        return False
+    if earlier.cause == "none" and rule.cause != "none":
+        return True
+    return _is_weak(earlier) and not _is_weak(rule) and rule.strength != "warning"
+
+
+def _is_quoted(log: Log, match: _Match) -> bool:
+    if is_quoted(log, match.line, match.start):
+        return True
+    # A phrase with a gap may begin in one sentence and end in the advice of the next.
+    spans_sentences = ". " in log.original[match.start : match.end] and match.end <= match.line.end
+    return spans_sentences and is_quoted(log, match.line, match.end - 1)
 
 
 def _is_weak(rule: Rule) -> bool:
-    return rule.strength in ("symptom", "guess") or (rule.cause == "none" and rule.strength != "harmless")
+    return rule.strength in ("symptom", "guess") or rule.cause == "none"
 
 
 class _Surroundings:
+    """The text around a finding, in each of the scopes that a context can name."""
+
     def __init__(self, finding: Finding, logs: Sequence[Log]) -> None:
         log, line = finding.log, finding.line
         near = [*islice(log.above(line), 3), *islice(log.below(line), 3)]
@@ -104,68 +133,101 @@ class _Surroundings:
 
 
 def _apply_contexts(finding: Finding, logs: Sequence[Log]) -> None:
+    """Lets each context that fits refine a finding. The first to give a cause, a strength or a sentence decides it."""
     surroundings = _Surroundings(finding, logs)
-    given: set[str] = set()
+    decided: set[str] = set()
     for context in CONTEXTS:
-        offers = {name for name in ("cause", "strength", "says") if getattr(context, name)}
-        if context.during or context.folder:
-            offers.add("says")
-        if context.on.isdisjoint((finding.tag, finding.cause)) or offers & given & {"cause", "says"}:
+        if context.on.isdisjoint((finding.tag, finding.cause)) or (context.decides & decided) - {"strength"}:
             continue
-        if not (clue := surroundings.find(context)):
+        clue = surroundings.find(context)
+        if not clue:
             continue
-        if context.cause and context.cause != finding.cause:
-            finding.cause, finding.tag, finding.says, finding.tell = context.cause, context.tag, "", ""
-            finding.also, finding.fixes, finding.out_of_reach = (), (), False
-        finding.tag = context.tag or finding.tag
-        if context.strength and "strength" not in given and finding.strength != "warning":
+        _take_meaning(finding, context)
+        if context.strength and "strength" not in decided and finding.strength != "warning":
             finding.strength = context.strength
-        finding.says, finding.tell = context.says or finding.says, context.tell or finding.tell
-        finding.during, finding.folder = context.during or finding.during, context.folder or finding.folder
-        finding.out_of_reach |= context.out_of_reach
-        if offers - {"strength"} or context.fixes:
+        if context.decides - {"strength"} or context.fixes:
             finding.clues.append(clue)
-        finding.also = (*context.also, *finding.also)
-        finding.fixes = (*finding.fixes, *context.fixes)
-        finding.pattern = finding.pattern or context.pattern
         if not context.tag:  # a new tag is there for later contexts to refine
-            given |= offers
+            decided |= context.decides
+
+
+def _take_meaning(finding: Finding, context: Context) -> None:
+    if context.cause and context.cause != finding.cause:  # what the rule said of its own cause no longer holds
+        finding.cause, finding.tag, finding.says, finding.tell = context.cause, "", "", ""
+        finding.also, finding.fixes, finding.out_of_reach = (), (), False
+    for name in ("tag", "says", "tell", "during", "folder", "out_of_reach"):
+        setattr(finding, name, getattr(context, name) or getattr(finding, name))
+    finding.also = (*context.also, *finding.also)
+    finding.fixes = (*finding.fixes, *context.fixes)
+    finding.pattern = finding.pattern or context.pattern
 
 
 def _is_chained(finding: Finding) -> bool:
     return "above exception" in finding.log.original[finding.line.end : finding.line.end + 1000]
 
 
-def _follow(finding: Finding, progress: Progress, *, is_vague: bool) -> None:
-    line, level = finding.line, level_of(finding.line)
-    only_warns = finding.strength == "warning"
-    finding.is_warning = only_warns or level in ("warning", "info") or progress.is_recovery(line)
-    if finding.frames and level in ("error", "info") and not only_warns:
-        finding.is_warning = False  # an exception, relayed by a launcher or with talk of retrying in its text
-    is_final = not only_warns and finding.tag != "retried"  # Ray runs the tasks of the workers that it kills again
-    finding.is_kill = finding.tag in ("sigkill", "oom-kill") or (is_final and reports_a_kill(line))
-    if finding.is_kill:  # whatever follows is another process: a launcher, an epilogue or the next attempt
-        finding.is_warning, finding.went_on = False, progress.went_on(line)
-    elif finding.is_warning:
-        in_passing = only_warns or finding.strength == "guess" or (is_vague and level == "info")
-        in_passing = in_passing or (is_vague and finding.strength == "symptom") or "UserWarning: " in line.text
-        finding.survived = progress.survived_warning(line, needs_failure=in_passing, is_vague=is_vague)
+def _follow(finding: Finding, *, is_vague: bool) -> None:
+    """Notes how the job fared after a finding. `is_vague` says that its rule is made of everyday words."""
+    if _is_kill(finding):  # whatever follows is another process: a launcher, an epilogue or the next attempt
+        finding.is_kill, finding.went_on = True, finding.log.progress.went_on(finding.line)
+    elif _is_warning(finding):
+        finding.is_warning = True
+        _follow_warning(finding, is_vague=is_vague)
     else:
-        in_passing = not finding.frames and level is None
-        finding.survived = progress.survived_error(line, raised=bool(finding.frames), in_passing=in_passing)
-        if is_vague and in_passing:  # plain talk, with nothing to mark it as an error
-            finding.survived |= progress.survived_warning(line, needs_failure=False, is_vague=True)
-        finding.is_caught = was_caught(finding.log, finding.frames)
-        finding.survived |= finding.is_caught and progress.outlived(line)
-        finding.went_on = progress.went_on(line) or (progress.has_bug_after(line) and not _is_chained(finding))
-        if in_passing or finding.is_caught:
-            has_next_step = in_passing and progress.steps_between(line.end, progress.end) > 0
-            finding.went_on |= has_next_step or progress.lines_after(line) > _LAST_WORDS
-    if finding.tag == "some-advice" and level != "error" and not finding.frames and progress.fails_after(line):
-        finding.cause = "none"  # advice on a failure comes with it or after it
-    is_remark = is_vague and level is None and not finding.frames  # it may be part of another error's message
-    if (finding.tag in _AFTERMATH or is_remark) and progress.follows_a_bug(line):
-        finding.cause = "none"
+        _follow_error(finding, is_vague=is_vague)
+
+
+def _is_kill(finding: Finding) -> bool:
+    if finding.tag in ("sigkill", "oom-kill"):
+        return True
+    # Ray runs the tasks of the workers that it kills again.
+    return finding.strength != "warning" and finding.tag != "retried" and reports_a_kill(finding.line)
+
+
+def _is_warning(finding: Finding) -> bool:
+    level = level_of(finding.line)
+    if finding.strength == "warning":
+        return True
+    if finding.frames and level in ("error", "info"):
+        return False  # an exception, relayed by a launcher or with talk of retrying in its text
+    return level in ("warning", "info") or finding.log.progress.is_recovery(finding.line)
+
+
+def _follow_warning(finding: Finding, *, is_vague: bool) -> None:
+    line = finding.line
+    is_weak = finding.strength in ("warning", "guess") or "UserWarning: " in line.text
+    is_talk = is_vague and (finding.strength == "symptom" or level_of(line) == "info")
+    finding.survived = finding.log.progress.survived_warning(line, needs_failure=is_weak or is_talk, is_vague=is_vague)
+
+
+def _follow_error(finding: Finding, *, is_vague: bool) -> None:
+    line, progress = finding.line, finding.log.progress
+    is_unmarked = _is_unmarked(finding)
+    finding.is_caught = was_caught(finding.log, finding.frames)
+    finding.survived = progress.survived_error(line, raised=bool(finding.frames), in_passing=is_unmarked)
+    finding.went_on = progress.went_on(line) or (progress.has_bug_after(line) and not _is_chained(finding))
+    if is_unmarked and is_vague:
+        finding.survived |= progress.survived_warning(line, needs_failure=False, is_vague=True)
+    if is_unmarked:
+        finding.went_on |= progress.steps_between(line.end, progress.end) > 0
+    if finding.is_caught:
+        finding.survived |= progress.outlived(line)
+    if is_unmarked or finding.is_caught:
+        finding.went_on |= progress.lines_after(line) > _LAST_WORDS
+
+
+def _is_unmarked(finding: Finding) -> bool:
+    """Whether it is plain talk, with neither a level nor a traceback."""
+    return not finding.frames and level_of(finding.line) is None
+
+
+def _belongs_to_another_failure(finding: Finding, *, is_vague: bool) -> bool:
+    line, progress = finding.line, finding.log.progress
+    is_error = finding.frames or level_of(line) == "error"
+    if finding.tag == "some-advice" and not is_error and progress.fails_after(line):
+        return True  # advice on a failure comes with it or after it
+    may_be_left_behind = finding.tag in _LEFT_BY_ANY_CRASH or (is_vague and _is_unmarked(finding))
+    return may_be_left_behind and progress.follows_a_bug(line)
 
 
 def find_all(log: Log, logs: Sequence[Log]) -> list[Finding]:
@@ -173,17 +235,16 @@ def find_all(log: Log, logs: Sequence[Log]) -> list[Finding]:
 
     A finding whose cause is "none" is a look-alike that a context can explain.
     """
-    progress = Progress(log)
     findings = []
-    for rule, position, line in _best_on_each_line(log):
+    for rule, position, _, line in _best_on_each_line(log):
         finding = Finding(log, position, line, rule.cause, rule.strength, frames=log.frames_above(line), **rule.meaning)
         _apply_contexts(finding, logs)
-        if finding.cause != "none":
-            _follow(finding, progress, is_vague=rule.tag.startswith("some-"))
-        elif finding.says:
-            finding.survived = progress.recovered_from(line)
+        is_vague = rule.tag.startswith("some-")
+        if finding.cause == "none" and finding.says:
+            finding.survived = log.progress.recovered_from(line)
             findings.append(finding)
-        if finding.cause != "none":
+        elif finding.cause != "none" and not _belongs_to_another_failure(finding, is_vague=is_vague):
+            _follow(finding, is_vague=is_vague)
             findings.append(finding)
     kills = [each.position for each in findings if each.is_kill and each.strength == "proof"]
     for finding in findings:  # a job that handled an error, and was killed later, died of the kill

@@ -5,8 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from elbowroom.diagnosis.logs.findings import Finding
-from elbowroom.diagnosis.logs.progress import Count, Progress
+from elbowroom.diagnosis.logs.progress import Count, JobProgress
 from elbowroom.diagnosis.logs.sizes import SIZE, size_in, size_of
+from elbowroom.diagnosis.verdict import Pattern
 from elbowroom.units import GIB, MIB
 
 _REPORT_LENGTH = 2000
@@ -50,7 +51,7 @@ def _read_report(text: str) -> _Report | None:
 
 
 def _amount(size: float) -> str:
-    """In the units of torch's message, which is quoted beside it."""
+    """A size in the units of torch's message, which is quoted beside it."""
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 
 
@@ -79,30 +80,46 @@ def _shares_with_a_rank(finding: Finding, text: str) -> bool:
     return any(abs(holder - rank) < _NEAR_PIDS for holder in holders for rank in ranks)
 
 
-def _blame_by_figures(finding: Finding, report: _Report, text: str) -> tuple[str, str] | None:
-    """What the figures show, as a clause, and its cure."""
+class _Blame(NamedTuple):
+    """What torch's figures show."""
+
+    reason: str  # a clause
+    cure: str = ""
+    pattern: Pattern | None = None
+    fixes: tuple[str, ...] = ()
+
+
+def _blame_by_figures(finding: Finding, report: _Report, text: str) -> _Blame | None:
     if report.asked > report.total / 2:
         size = "more than all" if report.asked > report.total else "over half"
-        finding.fixes = ("Shrink what sets that tensor's size: the sequence length, the image size or the batch.",)
-        return f"one tensor of {_amount(report.asked)} was asked for, which is {size} of it", ""
+        fix = "Shrink what sets that tensor's size: the sequence length, the image size or the batch."
+        return _Blame(f"one tensor of {_amount(report.asked)} was asked for, which is {size} of it", fixes=(fix,))
     if report.others > report.total / 5 and report.others + report.free > report.asked:
-        if _shares_with_a_rank(finding, text):
-            cure = "Give each rank its own GPU: call torch.cuda.set_device(local_rank) before anything uses CUDA."
-            return f"{_amount(report.others)} of it is held by what seems to be another rank of this job", cure
-        finding.pattern = "neighbour"
-        cure = "Choose a free GPU with CUDA_VISIBLE_DEVICES, or end the other processes on this one if they are yours."
-        return f"other processes hold {_amount(report.others)} of it", cure
+        return _blame_others(finding, report, text)
     if report.allowed and report.free > report.asked + report.total / 10:
         cure = "Raise the fraction that is given to torch.cuda.set_per_process_memory_fraction, or remove that call."
-        return f"the job limits itself to {_amount(report.allowed)} of it", cure
+        return _Blame(f"the job limits itself to {_amount(report.allowed)} of it", cure)
     if report.gaps > report.total / 10 and report.gaps + report.free > report.asked:
-        setting = "PYTORCH_ALLOC_CONF" if "pytorch_alloc_conf" in text else "PYTORCH_CUDA_ALLOC_CONF"
-        older = " (before torch 2.1, max_split_size_mb:128)" if "already allocated" in text else ""
-        cure = f"Set {setting}=expandable_segments:True{older}, which lets torch join those pieces."
-        if "expandable_segments: memory mapping failed" not in finding.log.lower:  # it is set already
-            finding.pattern = finding.pattern or "fragmentation"
-            return f"{_amount(report.gaps)} of it lay unused in pieces too small for the request", cure
+        return _blame_gaps(finding, report, text)
     return None
+
+
+def _blame_others(finding: Finding, report: _Report, text: str) -> _Blame:
+    if _shares_with_a_rank(finding, text):
+        cure = "Give each rank its own GPU: call torch.cuda.set_device(local_rank) before anything uses CUDA."
+        return _Blame(f"{_amount(report.others)} of it is held by what seems to be another rank of this job", cure)
+    cure = "Choose a free GPU with CUDA_VISIBLE_DEVICES, or end the other processes on this one if they are yours."
+    return _Blame(f"other processes hold {_amount(report.others)} of it", cure, "neighbour")
+
+
+def _blame_gaps(finding: Finding, report: _Report, text: str) -> _Blame | None:
+    if "expandable_segments: memory mapping failed" in finding.log.lower:  # the cure is in use already
+        return None
+    setting = "PYTORCH_ALLOC_CONF" if "pytorch_alloc_conf" in text else "PYTORCH_CUDA_ALLOC_CONF"
+    older = " (before torch 2.1, max_split_size_mb:128)" if "already allocated" in text else ""
+    cure = f"Set {setting}=expandable_segments:True{older}, which lets torch join those pieces."
+    reason = f"{_amount(report.gaps)} of it lay unused in pieces too small for the request"
+    return _Blame(reason, cure, finding.pattern or "fragmentation")
 
 
 def _evaluating_frame(finding: Finding) -> int | None:
@@ -121,7 +138,7 @@ def _evaluating_frame(finding: Finding) -> int | None:
     return None
 
 
-def _growth(progress: Progress, end: int) -> str:
+def _growth(progress: JobProgress, end: int) -> str:
     """The job's own figures for its GPU memory, if they rose throughout. A warm-up rises only at first."""
     shown = [float(match[1]) for match in _MEMORY_SHOWN.finditer(progress.log.lower, 0, end)]
     if len(shown) < 6:
@@ -134,7 +151,7 @@ def _growth(progress: Progress, end: int) -> str:
 
 def _add_when(finding: Finding) -> None:
     """What the job was doing, or how far it had come, with the fixes for that."""
-    progress = Progress(finding.log)
+    progress = finding.log.progress
     frames = " ".join(frame.text for frame in finding.frames)
     if (position := _evaluating_frame(finding)) is not None:
         has_no_grad = re.search("decorate_context|evaluation_loop|keras|jax", frames)
@@ -174,7 +191,8 @@ def refine(finding: Finding) -> None:
         return
     finding.has_figures = True
     if blame := _blame_by_figures(finding, report, text):
-        reason, finding.cure = blame
-        finding.says = " ".join(filter(None, ["The GPU's memory ran out", finding.during])) + f": {reason}."
+        finding.cure, finding.fixes = blame.cure, blame.fixes or finding.fixes
+        finding.pattern = blame.pattern or finding.pattern
+        finding.says = " ".join(filter(None, ["The GPU's memory ran out", finding.during])) + f": {blame.reason}."
         finding.notes = finding.notes if finding.pattern == "growth" else []
     finding.notes += _balance(report)

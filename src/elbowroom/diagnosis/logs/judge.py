@@ -1,17 +1,16 @@
 """Picks the first real failure among the findings, and says how sure that is."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from elbowroom.diagnosis.logs import gpu
-from elbowroom.diagnosis.logs.findings import Finding, find_all, suspects
+from elbowroom.diagnosis.logs.findings import Finding, find_all, has_a_match
 from elbowroom.diagnosis.logs.location import folder_named_by, mount_of, node_and_rank, path_of
 from elbowroom.diagnosis.logs.log import Log
 from elbowroom.diagnosis.logs.no_shortage import no_shortage
 from elbowroom.diagnosis.logs.own_lines import own_findings
-from elbowroom.diagnosis.logs.progress import Progress
 from elbowroom.diagnosis.logs.runs import split_runs
 from elbowroom.diagnosis.logs.wording import Wording
 from elbowroom.diagnosis.verdict import Cause, Confidence, Pattern, Verdict
@@ -22,11 +21,12 @@ _CUT_FILES: tuple[Cause, ...] = (*_FULL, "file-size")
 _NAMELESS = ("some-memory", "any-device")  # memory ran out, and the wording does not say whose
 _MOST_QUOTES = 3
 _MOST_RUNS = 20  # earlier ones that are searched for a death
+_TOLD_DEATHS = 2
 _TIME = re.compile(r"(\d{4})-(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)")
 
 
 def _standing(finding: Finding) -> int:
-    """Lower goes first; only among equals does the order in time decide."""
+    """The rank of a finding. Lower goes first, and only among equals does the order in time decide."""
     if finding.tag == "own-verdict" and finding.strength == "proof":
         return 0  # it was made from measurements
     if finding.strength == "guess":
@@ -119,22 +119,29 @@ def _death_in(run: Log, *, is_cell: bool) -> Finding | None:
     if not (chosen := _root(_findings([run], guarded=False))):
         return None
     root = chosen[1]
-    has_failed = root.tag in ("enospc", "edquot", "vanished") or Progress(run).failures
+    has_failed = root.tag in ("enospc", "edquot", "vanished") or run.progress.failures
     return None if is_cell and (root.is_warning or not has_failed) else root
+
+
+def _deaths(log: Log, spans: Sequence[tuple[int, int]]) -> Iterator[Finding]:
+    """The shortages that ended these runs or cells of a log, the latest first."""
+    runs = (log.part(*span) for span in reversed(spans))
+    for run in islice(filter(has_a_match, runs), _MOST_RUNS):
+        if death := _death_in(run, is_cell=bool(log.cells)):
+            yield death
 
 
 def _subject(log: Log) -> tuple[Log, list[Finding]]:
     """The last run, and the deaths before it. A notebook outlives its cells: there, the last that ran short counts."""
-    spans = log.cells or split_runs(log)
-    if len(spans) == 1 and not log.cells:
-        return log, []
-    positions = suspects(log)
-    earlier = [span for span in spans[: None if log.cells else -1] if any(span[0] <= at < span[1] for at in positions)]
-    found = (_death_in(log.part(*span), is_cell=bool(log.cells)) for span in earlier[-_MOST_RUNS:])
-    deaths = list(filter(None, found))
-    if not log.cells:
-        return log.part(*spans[-1]), deaths
-    return (deaths[-1].log, deaths[:-1]) if deaths else (log, [])
+    if log.cells:
+        deaths = _deaths(log, log.cells)
+        last = next(deaths, None)
+        subject = last.log if last else log
+    else:
+        spans = split_runs(log)
+        deaths = _deaths(log, spans[:-1])
+        subject = log.part(*spans[-1]) if len(spans) > 1 else log
+    return subject, list(islice(deaths, _TOLD_DEATHS))[::-1]
 
 
 def judge(logs: Sequence[Log], *, guarded: bool = False) -> Verdict:
@@ -145,7 +152,7 @@ def judge(logs: Sequence[Log], *, guarded: bool = False) -> Verdict:
         finding.survived |= bool(finding.log.cells) and finding.cause != "none"  # it ended none of the cells
     chosen = _root(findings)
     verdict = _shortage(chosen, findings, logs, guarded=guarded) if chosen else no_shortage(runs, findings)
-    earlier = [death for _, deaths in subjects for death in deaths][-2:]
+    earlier = [death for _, deaths in subjects for death in deaths][-_TOLD_DEATHS:]
     later_runs = [run for run, log in zip(runs, logs, strict=True) if run is not log and not log.cells]
     mentions = [f"The log holds several runs. This is the last, from line {run.first_line}." for run in later_runs[:1]]
     mentions += [f"An earlier run failed ({each.cause}) at {each.log.quote(each.position)}" for each in earlier]
@@ -159,8 +166,6 @@ def _shortage(chosen: tuple[Finding, Finding], found: list[Finding], logs: Seque
     others = [other for other in live if other.cause != root.cause and not _explains(root, other)]
     rivals = [other.cause for other in others if _standing(other) <= 1]
     confidence = _confidence(root, rivals)
-    also = [] if confidence == "certain" else [*rivals, *(root.also if root.strength != "proof" else ())]
-    also = [cause for cause in dict.fromkeys(also) if cause != root.cause]
     later = findings[findings.index(first) :]
     same = [root, *(other for other in later if other.cause == root.cause)]
     path = next(filter(None, map(path_of, same)), None)
@@ -168,12 +173,9 @@ def _shortage(chosen: tuple[Finding, Finding], found: list[Finding], logs: Seque
     node, rank = node_and_rank(first if first.cause == root.cause else root)
     if root.cause in _FULL and root.pattern != "runaway" and not root.out_of_reach:
         root.folder = folder_named_by(root, path) or root.folder
-    if path and root.tag == "enospc" and "shm" not in rivals:
-        also = [cause for cause in also if cause != "shm"]  # the path would have shown it
-    if root.is_kill:
-        also = [cause for cause in also if cause != "gpu-memory" or cause in rivals]  # nothing kills for a full GPU
     if root.cause == "gpu-memory":
         gpu.refine(root)
+    also = [] if confidence == "certain" else _also_possible(root, rivals, path)
     wording = Wording(root, logs, path)
     return Verdict(
         cause=root.cause,
@@ -188,3 +190,13 @@ def _shortage(chosen: tuple[Finding, Finding], found: list[Finding], logs: Seque
         fixes=wording.fixes(guarded=guarded or any(finding.tag.startswith("own-") for finding in findings)),
         also_possible=also,
     )
+
+
+def _also_possible(root: Finding, rivals: list[Cause], path: str | None) -> list[Cause]:
+    """The causes of rival findings, and the other meanings of the root's wording that nothing rules out."""
+    meanings = list(root.also) if root.strength != "proof" else []
+    if path and root.tag == "enospc":  # the path would have shown /dev/shm
+        meanings = [cause for cause in meanings if cause != "shm"]
+    if root.is_kill:  # nothing kills for a full GPU
+        meanings = [cause for cause in meanings if cause != "gpu-memory"]
+    return [cause for cause in dict.fromkeys([*rivals, *meanings]) if cause != root.cause]

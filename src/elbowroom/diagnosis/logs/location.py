@@ -3,7 +3,7 @@
 import re
 from itertools import islice
 
-from elbowroom.diagnosis.folders import Folder, folder_of
+from elbowroom.diagnosis.folders import KnownFolder, folder_of
 from elbowroom.diagnosis.logs.findings import Finding
 
 _STORED = ("disk", "quota", "inodes", "file-size", "shm", "truncated-file")
@@ -63,14 +63,14 @@ def path_of(finding: Finding) -> str | None:
     return path and path.replace("\\\\", "\\")  # Python doubles the backslashes of a Windows path
 
 
-def folder_named_by(finding: Finding, path: str | None) -> Folder | None:
+def folder_named_by(finding: Finding, path: str | None) -> KnownFolder | None:
     """The cache or temporary folder that the error's own path lies in."""
     paths = [path] if path else _ANY_PATH.findall(finding.line.text.replace("\\\\", "\\"))
     return next(filter(None, (folder_of(each) for each in paths if "-packages" not in each)), None)
 
 
 def mount_of(finding: Finding, path: str | None) -> str | None:
-    """Only a mount that the log names: the first folders of a path say nothing about where it is mounted."""
+    """The full mount, if the log names it. The first folders of a path say nothing about where it is mounted."""
     if finding.cause == "shm":
         return "/dev/shm"
     if finding.cause not in ("disk", "quota", "inodes"):

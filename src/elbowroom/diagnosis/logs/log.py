@@ -3,52 +3,25 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from elbowroom.diagnosis.logs.cleaning import cleaned
+from elbowroom.diagnosis.logs.lines import LINE_REACH, TRACEBACK_REACH, Line, is_code
 from elbowroom.diagnosis.logs.phrases import Phrases, Text
 from elbowroom.diagnosis.logs.prefilter import sift
+from elbowroom.diagnosis.logs.progress import JobProgress
 from elbowroom.diagnosis.logs.reading import notebook_outputs
 from elbowroom.text import printable
 
-_REACH = 600  # how far a line is followed either way, so that a log of one line costs no more than any other
 _QUOTED = 240
-_TRACEBACK_REACH = 12_000
-_SPEAKER = re.compile(
-    r"\[(?:rank|default)(?P<torch>\d{1,6})\]:|\[\d,(?P<mpi>\d{1,6})\](?:<std...>)?:|^ {0,4}(?P<srun>\d{1,4}): "
-    r"|\([\w.]{0,60} ?pid=\d{1,8}[^)]{0,60}\)"
-)
 _FRAME = re.compile(
     r"File \"?[^\"\r\n]{1,300}?\"?(?:, line \d|:\d)|\.(?:py|pyx|pxi)(?::\d{1,6})? in [\w<]|Cell In ?\["
     r"|ipython-input-"
 )
 _LATE_FRAME = re.compile(r"\s{0,40}at |\s{1,40}File |\s{4}")
 _EXCEPTION = re.compile(r"(?:Error|Exception|Interrupt)(?:: |:?\s{0,80}$)")
-
-
-class Line(NamedTuple):
-    start: int
-    text: str
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.text)
-
-    @property
-    def is_cut(self) -> bool:
-        """Whether this may be only a stretch of a much longer line."""
-        return len(self.text) >= _REACH
-
-    @property
-    def speaker(self) -> re.Match[str] | None:
-        """The prefix by which a launcher says which process printed the line."""
-        return _SPEAKER.search(self.text[:120])
-
-    @property
-    def message(self) -> str:
-        """The line without that prefix."""
-        return self.text[speaker.end() :] if (speaker := self.speaker) else self.text
 
 
 class Origin(NamedTuple):
@@ -60,9 +33,13 @@ class Origin(NamedTuple):
 
 
 class Log(Text):
-    def __init__(self, text: str, origins: list[Origin], cells: Sequence[tuple[int, int]] = ()) -> None:
+    """The cleaned text of a log, or of the parts of a huge one that are worth reading."""
+
+    def __init__(
+        self, text: str, origins: list[Origin], cells: Sequence[tuple[int, int]] = (), whole: Text | None = None
+    ) -> None:
         """`cells` are the spans that a notebook's cells printed, in the order in which they ran."""
-        super().__init__(text)
+        super().__init__(text, whole)
         self._origins, self.cells = origins, cells
         self._searched: dict[Phrases, tuple[int, int] | None] = {}
 
@@ -80,8 +57,15 @@ class Log(Text):
             spans.append((start, len(text)))
         return cls(text, origins, spans if outputs else ())
 
+    @cached_property
+    def progress(self) -> JobProgress:
+        return JobProgress(self)
+
+    def _origins_until(self, position: int) -> int:
+        return bisect_right(self._origins, position, key=lambda each: each.position)
+
     def _origin_of(self, position: int) -> Origin:
-        origin = self._origins[bisect_right(self._origins, position, key=lambda each: each.position) - 1]
+        origin = self._origins[self._origins_until(position) - 1]
         return Origin(position, origin.label, origin.line + self.original.count("\n", origin.position, position))
 
     @property
@@ -90,8 +74,9 @@ class Log(Text):
 
     def part(self, start: int, end: int) -> "Log":
         """A stretch as a log of its own, with the same line numbers."""
-        origins = [self._origin_of(start), *(each for each in self._origins if start < each.position < end)]
-        return Log(self.original[start:end], [each._replace(position=each.position - start) for each in origins])
+        origins = [self._origin_of(start), *self._origins[self._origins_until(start) : self._origins_until(end - 1)]]
+        origins = [each._replace(position=each.position - start) for each in origins]
+        return Log(self.original[start:end], origins, whole=self)
 
     def search(self, phrases: Phrases) -> tuple[int, int] | None:
         if phrases not in self._searched:
@@ -99,7 +84,7 @@ class Log(Text):
         return self._searched[phrases]
 
     def line_at(self, position: int) -> Line:
-        text, low, high = self.original, max(position - _REACH, 0), position + _REACH
+        text, low, high = self.original, max(position - LINE_REACH, 0), position + LINE_REACH
         start = max(text.rfind("\n", low, position), text.rfind("\r", low, position), low - 1) + 1
         ends = [end for end in (text.find("\n", position, high), text.find("\r", position, high)) if end >= 0]
         return Line(start, text[start : min(ends, default=high)])
@@ -107,7 +92,7 @@ class Log(Text):
     def above(self, line: Line) -> Iterator[Line]:
         """The nearby lines that the same process printed before this one, nearest first."""
         speaker, earlier = line.speaker, line
-        while earlier.start > max(line.start - _TRACEBACK_REACH, 0):
+        while earlier.start > max(line.start - TRACEBACK_REACH, 0):
             earlier = self.line_at(earlier.start - 1)
             other = earlier.speaker
             if earlier.message.strip() and (not speaker or not other or other[0] == speaker[0]):
@@ -115,7 +100,7 @@ class Log(Text):
 
     def below(self, line: Line) -> Iterator[Line]:
         later = line
-        while later.end + 1 < min(line.end + _TRACEBACK_REACH, len(self.original)):
+        while later.end + 1 < min(line.end + TRACEBACK_REACH, len(self.original)):
             later = self.line_at(later.end + 1)
             if later.text.strip():
                 yield later
@@ -146,17 +131,3 @@ class Log(Text):
         shown = " ".join(line.text[start : start + _QUOTED].split())
         cut_off = line.text[start + _QUOTED :].strip()
         return printable(f"{label}line {number}: {'...' if start else ''}{shown}{'...' if cut_off else ''}")
-
-
-_CODE = re.compile(
-    r"(?:^|\s)(?:raise [\w.]{1,80}(?:\(|$)|except[ (]{1,2}[\w., ]{0,120}$|except [\w.(), ]{1,120}:\s{0,80}$)"
-    r"|^\s{0,80}(?:(?:-{1,6}>|\u2771|>)? {0,8}\d{1,5} {1,80})?"
-    r"(?:#{1,2} [a-z`(]|(?:el)?if [^\r\n]{0,200}(?: in |==|isinstance)"
-    r"|(?:print|warnings\.warn|logger\.\w{1,9})\(|assert )"
-    r"|^\s{0,80}(?:-{1,6}>|\u2771)? {0,8}\d{1,5} {1,80}(?:f?[\"']|# )"
-)
-
-
-def is_code(text: str) -> bool:
-    """Whether this is source code that a traceback shows, which may name errors that never happened."""
-    return bool(_CODE.search(text))

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 
 from elbowroom.diagnosis.logs.findings import Finding
+from elbowroom.diagnosis.logs.lines import Line, level_of
 from elbowroom.diagnosis.logs.log import Log
-from elbowroom.diagnosis.logs.progress import Progress, is_bug, level_of
+from elbowroom.diagnosis.logs.progress import is_bug
 from elbowroom.diagnosis.logs.quotations import is_quoted
 from elbowroom.diagnosis.verdict import Confidence, Verdict
 
@@ -38,50 +39,53 @@ def _last_error(log: Log) -> int | None:
     return None
 
 
-def _is_last_word(finding: Finding) -> bool:
-    return finding.is_warning and not finding.log.original[finding.line.end :].strip()
-
-
 def no_shortage(logs: Sequence[Log], findings: list[Finding]) -> Verdict:
-    for each in findings:
-        if each.cause == "none" and not each.survived:  # a look-alike, whose real reason is known
-            quotes = dict.fromkeys(log.quote(at) for log, at in [*each.clues[:1], (each.log, each.position)])
-            return Verdict(
-                cause="none", confidence="likely", summary=each.says, evidence=[*quotes], fixes=[*each.fixes]
-            )
+    look_alikes = [each for each in findings if each.cause == "none" and not each.survived]
+    if look_alikes:  # whose real reason is known
+        first = look_alikes[0]
+        quotes = dict.fromkeys(log.quote(at) for log, at in [*first.clues[:1], (first.log, first.position)])
+        return Verdict(cause="none", confidence="likely", summary=first.says, evidence=[*quotes], fixes=[*first.fixes])
     survived = [finding for finding in findings if finding.cause != "none"]
     evidence = [f"{finding.log.quote(finding.position)} (The job went on after this.)" for finding in survived[-1:]]
-    found = "The shortage that is mentioned below did not end it" if survived else "The log shows no shortage"
-    confidence: Confidence
+    on_shortages = "The shortage that is mentioned below did not end it." if survived else "The log shows no shortage."
     for log in logs:
-        if (position := _last_error(log)) is None:
-            continue
-        line = log.line_at(position)
-        is_survived = any(each.log is log and each.line == line for each in survived)
-        if is_survived or (not log.cells and Progress(log).recovered_from(line)):
-            continue
-        if _TIME_LIMIT.search(line.text):
-            confidence, summary = "likely", f"The scheduler ended the job at its time limit. {found}."
-        elif _STOPPED.search(line.text):
-            confidence, summary = "likely", f"The job was interrupted or cancelled. {found}."
-        elif is_bug(line):
-            confidence = "likely"
-            summary = "The job failed, and the cause is unknown. Its last error, below, does not look like a shortage."
-        else:
-            confidence = "unknown"
-            summary = "The job failed, and the cause is unknown. Its last error, below, is no known sign of a shortage."
-        return Verdict(cause="none", confidence=confidence, summary=summary, evidence=[*evidence, log.quote(position)])
-    if any(Progress(log).has_finished() for log in logs):
-        confidence, summary = "likely", f"The job finished. {found}."
-    elif survived and _is_last_word(survived[-1]):
-        confidence, evidence = "unknown", [survived[-1].log.quote(survived[-1].position)]
-        summary = "The log ends on the warning below, with no error. If the job just stopped, that may be why."
-    elif survived:
-        confidence, summary = (
-            "likely",
-            "The job went on after the shortage that is mentioned below, and the log shows no failure.",
-        )
-    else:
-        confidence = "unknown"
+        if (position := _fatal_error(log, survived)) is not None:
+            confidence, summary = _failure(log.line_at(position), on_shortages)
+            return _verdict(confidence, summary, [*evidence, log.quote(position)])
+    if any(log.progress.has_finished() for log in logs):
+        return _verdict("likely", f"The job finished. {on_shortages}", evidence)
+    if not survived:
         summary = "No shortage and no error were found. If the job just stopped, see the scheduler's log or `dmesg -T`."
+        return _verdict("unknown", summary, [])
+    last = survived[-1]
+    if last.is_warning and not last.log.original[last.line.end :].strip():
+        summary = "The log ends on the warning below, with no error. If the job just stopped, that may be why."
+        return _verdict("unknown", summary, [last.log.quote(last.position)])
+    summary = "The job went on after the shortage that is mentioned below, and the log shows no failure."
+    return _verdict("likely", summary, evidence)
+
+
+def _fatal_error(log: Log, survived: list[Finding]) -> int | None:
+    """The position of the last error, unless the job got over it."""
+    position = _last_error(log)
+    if position is None:
+        return None
+    line = log.line_at(position)
+    if any(each.log is log and each.line == line for each in survived):
+        return None
+    return None if not log.cells and log.progress.recovered_from(line) else position
+
+
+def _failure(line: Line, on_shortages: str) -> tuple[Confidence, str]:
+    if _TIME_LIMIT.search(line.text):
+        return "likely", f"The scheduler ended the job at its time limit. {on_shortages}"
+    if _STOPPED.search(line.text):
+        return "likely", f"The job was interrupted or cancelled. {on_shortages}"
+    failed = "The job failed, and the cause is unknown. Its last error, below,"
+    if is_bug(line):
+        return "likely", f"{failed} does not look like a shortage."
+    return "unknown", f"{failed} is no known sign of a shortage."
+
+
+def _verdict(confidence: Confidence, summary: str, evidence: list[str]) -> Verdict:
     return Verdict(cause="none", confidence=confidence, summary=summary, evidence=evidence)

@@ -6,7 +6,6 @@ from typing import get_args
 from elbowroom.diagnosis import hold_wording
 from elbowroom.diagnosis.logs.findings import Finding
 from elbowroom.diagnosis.logs.log import Log
-from elbowroom.diagnosis.logs.progress import Progress
 from elbowroom.diagnosis.logs.rules.model import Strength
 from elbowroom.diagnosis.verdict import Cause
 
@@ -30,7 +29,7 @@ def own_findings(log: Log) -> list[Finding]:
         line = log.line_at(match.end())
         finding = Finding(log, match.start(), line, _CAUSES[match[1]], _STRENGTHS[match[2]], tag="own-verdict")
         finding.says = log.original[match.end() : line.end].strip()
-        finding.survived = Progress(log).went_on(line)  # it was on an earlier attempt
+        finding.survived = log.progress.went_on(line)  # it was on an earlier attempt
         findings.append(finding)
     if holds := list(_HOLD.finditer(log.original)):
         hold = holds[-1]

@@ -21,6 +21,7 @@ _MEANINGS = {" ": r"\s+", "#": r"\d[\d.,]{0,24}", "*": r"[^\r\n]{0,200}?", " * "
 _CLAUSE = 70
 _DIGITS = re.compile(r"\d+")
 _WORD_BREAK = re.compile(r"[ \t_-]+|(?<=[a-z])(?=[A-Z])(?!B\b)")  # GiB stays whole
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _LOWER = bytes(range(256)).lower()
 _NOT_LETTERS = bytes(code for code in range(256) if chr(code) not in string.ascii_letters)
 
@@ -42,11 +43,26 @@ def word_at(anchor: bytes, start: int) -> int:
 class Text:
     """Text in the forms that phrases are looked up in."""
 
-    def __init__(self, original: str) -> None:
-        self.original = original
+    def __init__(self, original: str, whole: "Text | None" = None) -> None:
+        """`whole` is a text that this one is a stretch of."""
+        self.original, self._whole = original, whole
         self.lower = original.replace("\u0130", "I").lower()  # the one letter whose lower case is longer
         self._letters = letters_of(original.encode("ascii", "ignore"))
-        self._words = set(words_of(self._letters)) if len(self._letters) > _WORTH_INDEXING else None
+        is_indexed = whole is None and len(self._letters) > _WORTH_INDEXING
+        self._words = set(words_of(self._letters)) if is_indexed else None
+        self._possible: dict[Phrases, list[Phrase]] = {}
+
+    @cached_property
+    def zeroed(self) -> str:
+        """The text with a 0 for each digit."""
+        return self.original.encode(errors="replace").translate(_ZEROS).decode()
+
+    def possible(self, phrases: "Phrases") -> "list[Phrase]":
+        """Those of the phrases whose anchors it has. A stretch tries only those that the whole text has."""
+        if phrases not in self._possible:
+            candidates = self._whole.possible(phrases) if self._whole else phrases.all
+            self._possible[phrases] = [phrase for phrase in candidates if phrase.is_possible_in(self)]
+        return self._possible[phrases]
 
     def has(self, anchor: bytes) -> bool:
         words = self._words if len(anchor) >= LONG else None
@@ -74,12 +90,13 @@ class Phrase:
 
     def spans(self, text: Text) -> Iterator[tuple[int, int]]:
         for match in self._compiled.finditer(text.lower):
-            start, end = match.span()
-            if not _splits_a_word(text.original, start) and not _splits_a_word(text.original, end):
-                yield start, end
+            if _is_whole(text.original, *match.span()):
+                yield match.span()
 
 
 class _Wording(Phrase):
+    """One wording in the language, with its alternatives spelled out."""
+
     def is_possible_in(self, text: Text) -> bool:
         # A wording in another script has no letters to be anchored by, so its first word stands in.
         return text.has(self.anchor) if self.anchor else _TOKEN.split(self.source.lower())[0] in text.lower
@@ -102,23 +119,29 @@ class Around(Phrase):
         self._unless_after = tuple(f"{word} " for word in unless_after)
 
     def spans(self, text: Text) -> Iterator[tuple[int, int]]:
-        judged: dict[tuple[str, str], bool] = {}
-        for start, end in super().spans(text):
-            before = text.original[max(start - _CLAUSE, 0) : start + 1]
-            sides = _DIGITS.sub("0", before), _DIGITS.sub("0", text.original[end - 1 : end + _CLAUSE])
-            if sides not in judged:  # a training log says the same of its memory on every line
-                judged[sides] = self._fits(_plain(sides[0])[:-1], _plain(sides[1])[1:])
+        judged: dict[tuple[str, str], bool] = {}  # a training log says the same of its memory on every line
+        for match in self._compiled.finditer(text.lower):
+            start, end = match.span()
+            sides = text.zeroed[max(start - _CLAUSE, 0) : start + 1], text.zeroed[end - 1 : end + _CLAUSE]
+            if sides not in judged:
+                judged[sides] = _is_whole(text.original, start, end) and self._fits(*sides)
             if judged[sides]:
                 yield start, end
 
     def _fits(self, before: str, after: str) -> bool:
+        """Each side comes with one letter of the name."""
+        before, after = _plain(before)[:-1], _plain(after)[1:]
         if before.endswith(self._unless_after):
             return False
         return bool(re.match(self._trail, after) or re.search(self._lead, before))
 
 
 def _plain(words: str) -> str:
-    return _WORD_BREAK.sub(" ", words).lower()
+    return _WORD_BREAK.sub(" ", _DIGITS.sub("0", words)).lower()
+
+
+def _is_whole(text: str, start: int, end: int) -> bool:
+    return not _splits_a_word(text, start) and not _splits_a_word(text, end)
 
 
 def _splits_a_word(text: str, position: int) -> bool:
@@ -148,9 +171,6 @@ class Phrases:
         lines = [line for source in self._sources if isinstance(source, str) for line in source.splitlines()]
         return phrases + [phrase for line in map(str.strip, lines) if line for phrase in _wordings(line)]
 
-    def possible_in(self, text: Text) -> list[Phrase]:
-        return [phrase for phrase in self.all if phrase.is_possible_in(text)]
-
     def first(self, text: Text) -> tuple[int, int] | None:
         """Where the first of the phrases that occurs in `text` does."""
-        return next((span for phrase in self.possible_in(text) for span in phrase.spans(text)), None)
+        return next((span for phrase in text.possible(self) for span in phrase.spans(text)), None)

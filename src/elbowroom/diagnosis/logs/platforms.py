@@ -10,6 +10,8 @@ from elbowroom.diagnosis.verdict import Cause
 
 
 class Platform(NamedTuple):
+    """A system, scheduler or service that a job can run on."""
+
     signs: Phrases
     fixes: Mapping[Cause, str]  # how to get more room here; "" where there is none to be had
     is_linux: bool = True
@@ -171,6 +173,8 @@ PLATFORMS = [
 
 
 class Accelerator(NamedTuple):
+    """A kind of device with memory of its own."""
+
     signs: Phrases
     name: str = "GPU"
     tell: str = ""  # the command that shows what holds its memory

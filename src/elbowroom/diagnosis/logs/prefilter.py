@@ -29,13 +29,15 @@ _SHORT_SIGNS = (b"outofmemory", b"memoryerror")  # each costs a search of its ow
 
 
 class Excerpt(NamedTuple):
+    """A stretch of a log's bytes, with the offset and the line at which it begins."""
+
     offset: int
     line: int
     data: bytes
 
 
 class _Anchors:
-    """Each long anchor is watched through eight of its words, one for each way in which it can be aligned."""
+    """The rules' long anchors, each watched through eight of its words: one for each way in which it can be aligned."""
 
     def __init__(self) -> None:
         self._false_alarms: Counter[tuple[bytes, int]] = Counter()
@@ -48,7 +50,7 @@ class _Anchors:
         self._watched.setdefault(word_at(anchor, start), []).append((anchor, start))
 
     def _move_on(self, anchor: bytes, start: int) -> None:
-        """This word is common in this log, so watch the anchor's next one, until all have proved common."""
+        """Watches an anchor's next word in place of one that is common in this log, until all have proved common."""
         self._watched[word_at(anchor, start)].remove((anchor, start))
         self._false_alarms[anchor, start] += 1
         if self._false_alarms[anchor, start] < _MOST_FALSE_ALARMS:

@@ -1,12 +1,17 @@
 """How far a job had come at a given line, and how it fared after it: did it go on, finish, or fail?"""
 
+from __future__ import annotations
+
 import re
 from bisect import bisect_left
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from elbowroom.diagnosis.logs.log import Line, Log, is_code
+from elbowroom.diagnosis.logs.lines import TRACEBACK_REACH, Line, is_code, level_of, reports_a_kill
+
+if TYPE_CHECKING:
+    from elbowroom.diagnosis.logs.log import Log
 
 _PROGRESS = re.compile(
     r"(?:epoch|step|iter|iteration|batch|update|episode|trial)s?(?<!job step)[\"']?[ :=#\[(]{1,4}\d[\d/\]\[ ,]{0,20}"
@@ -39,24 +44,11 @@ _BUG = re.compile(
     r"|notimplemented|unboundlocal|filenotfound|permission|floatingpoint)error(?::|[\r\n])|keyboardinterrupt"
     r"|size mismatch|shapes cannot be multiplied|must match the size|device-side assert triggered|due to time limit"
 )
-_LEVEL = re.compile(
-    r"(?P<error>\b(?:ERROR|FATAL|CRITICAL|Error|error:|fatal)\b|\w(?:Error|Exception):|NCCL WARN|OP_REQUIRES failed"
-    r"|(?:^|[ \[])[EF](?:\d{4,8} | \w{1,20}[/.]))"
-    r"|(?P<warning>(?i:warn(?:ing)?\b)|will fail if|(?:^|[ \[])W(?:\d{4,8} | \w{1,20}[/.]))"
-    r"|(?P<info>\b(?:INFO|DEBUG|[Hh]int|HINT|[Nn]ote|NOTE|[Tt]ip|TIP)\b|\[(?:info|debug)\]|^ ?(?:info|debug)\b"
-    r"|(?:^|[ \[])I(?:\d{4,8} | \w{1,20}[/.]))"
-)
-_RELAYED_ERROR = re.compile(r"\w(?:Error|Exception): |\b(?:ERROR|FATAL|Error)\b")
 _RECOVERY = re.compile(
     r"skip(?:ping|ped)\b|retry(?:ing|\s{1,3}(?:in|with|\d))|fall(?:ing|s)? ?back|continuing|ignor(?:ing|ed)\b"
     r"|recover(?:ed|ing)?\b"
     r"|(?:trying|tries) (?:again|batch|with|smaller)|reducing|decreasing|halving|will (?:retry|operate|continue)"
     r"|non-?fatal"
-)
-_KILL = re.compile(
-    r"\b(?:job|step|task|process|container|pod|worker|replica|executor|workload|kernel|session)s?\b[^\r\n]{0,80}?"
-    r"(?<!be )(?<!get )(?<!not )\b(?:killed|evicted|put on hold|was held|removed by)\b"
-    r"|\bkilled process\b|\bbeing killed\b"
 )
 # What a scheduler or a logger appends to any job's output, however the job ended.
 _EPILOGUE = re.compile(
@@ -72,23 +64,6 @@ _MOST_FAILURES = 500
 _FAR_ON = 20
 _LINES_ON = 3  # ordinary lines after a warning that show life, where progress has no form that we know
 _LINES_APART = 12  # between everyday words for a shortage and a failure that has nothing to do with them
-_TRACEBACK_LENGTH = 12_000
-
-
-def level_of(line: Line) -> str | None:
-    """ "error", "warning" or "info", by the first mark on the line."""
-    if "NCCL WARN" in line.text or "OP_REQUIRES failed" in line.text:  # errors, though printed as warnings
-        return "error"
-    if "from device: CUDA_ERROR_OUT_OF_MEMORY" in line.text:  # TensorFlow asks for all of it, then settles for less
-        return "warning"
-    mark = _LEVEL.search(line.text)
-    if mark and mark.lastgroup == "info" and _RELAYED_ERROR.search(line.text, mark.end()):
-        return "error"  # a launcher may relay all of its child's output at its own level
-    return mark.lastgroup if mark else None
-
-
-def reports_a_kill(line: Line) -> bool:
-    return bool(_KILL.search(line.text.lower()))
 
 
 def was_caught(log: Log, frames: list[Line]) -> bool:
@@ -114,7 +89,9 @@ class Count(NamedTuple):
         return f"step {self.step:,}"
 
 
-class Progress:
+class JobProgress:
+    """The steps, failures and endings in one log, and what they say of any of its lines."""
+
     def __init__(self, log: Log) -> None:
         self.log = log
 
@@ -147,7 +124,11 @@ class Progress:
 
     @cached_property
     def _finishes(self) -> list[int]:
-        return [position for position in self._positions(_FINISHED) if position < self.end]
+        return self._positions(_FINISHED)
+
+    def _finishes_after(self, position: int) -> bool:
+        """Whether the job itself says that it has finished, there or later."""
+        return any(position <= finish < self.end for finish in self._finishes)
 
     @cached_property
     def failures(self) -> list[Line]:
@@ -191,12 +172,11 @@ class Progress:
 
     def has_finished(self) -> bool:
         """Whether the job says so, or its scheduler does, with no progress after that."""
-        finishes = self._positions(_FINISHED)
-        return bool(finishes) and self.steps_between(finishes[-1], self.end) <= STRAGGLERS
+        return bool(self._finishes) and self.steps_between(self._finishes[-1], self.end) <= STRAGGLERS
 
     def recovered_from(self, line: Line) -> bool:
         """Whether the job worked on after this error. Only its end clears one with a traceback."""
-        finished = bool(self._finishes) and self._finishes[-1] >= line.end
+        finished = self._finishes_after(line.end)
         if self.log.frames_above(line) or reports_a_kill(line):
             return finished and self.went_on(line)
         return finished or self.steps_between(line.end, self.end) >= _FAR_ON
@@ -228,29 +208,36 @@ class Progress:
         return bool(_RECOVERY.search(self.log.lower, line.start, line.end))
 
     def survived_warning(self, line: Line, *, needs_failure: bool, is_vague: bool) -> bool:
-        failure = self._next_failure(line)
+        """Whether the job got past a warning. With `needs_failure`, the mere end of the log does not say otherwise."""
         near = list(islice(self.log.below(line), _LINES_APART))
+        failure = self._next_failure(line)
+        if failure is None:
+            return needs_failure or self._shows_life_after(line, near)
+        is_far = len(near) == _LINES_APART and near[-1].end < failure
+        if (is_far and (is_vague or needs_failure)) or self.steps_between(line.end, failure) > 0:
+            return True
+        # A fault of the program's own follows from a shortage only when it comes at once.
+        comes_at_once = any(each.start < self.end and each.end > failure for each in near[:2])
+        is_from_outside = _ENDED_FROM_OUTSIDE.search(self.log.line_at(failure).text)
+        may_follow = comes_at_once and not needs_failure and not is_from_outside
+        return not may_follow and self._bug_in(failure, failure + TRACEBACK_REACH)
+
+    def _shows_life_after(self, line: Line, near: list[Line]) -> bool:
         later = [each for each in near[:_LINES_ON] if each.start < self.end]
-        if failure is not None:
-            # A fault of the program's own follows from a shortage only when it comes at once.
-            at_once = not needs_failure and any(each.end > failure for each in later[:2])
-            at_once = at_once and not _ENDED_FROM_OUTSIDE.search(self.log.line_at(failure).text)
-            if (is_vague or needs_failure) and len(near) == _LINES_APART and near[-1].end < failure:
-                return True
-            is_own_fault = self._bug_in(failure, failure + _TRACEBACK_LENGTH)
-            return self.steps_between(line.end, failure) > 0 or (is_own_fault and not at_once)
         if len(later) == _LINES_ON and all(level_of(each) in (None, "info") for each in later[1:]):
             return True
         coped = self.is_recovery(line) or self.is_recovery(self.log.line_at(line.end + 1))
-        finished = bool(self._finishes) and self._finishes[-1] >= line.end
-        return needs_failure or coped or finished or self.steps_between(line.end, len(self.log.lower)) > 0
+        return coped or self._finishes_after(line.end) or self.steps_between(line.end, len(self.log.lower)) > 0
 
     def survived_error(self, line: Line, *, raised: bool, in_passing: bool) -> bool:
-        """Progress alone does not clear an exception: people paste stderr above stdout, and threads die alone."""
+        """Whether the job got past an error.
+
+        Progress alone does not clear an exception: people paste stderr above stdout, and threads die alone.
+        """
         first, end = bisect_left(self.steps, line.end), len(self.log.lower)
         steps = len(self.steps) - first
         coped = any(map(self.is_recovery, islice(self.log.below(line), 2)))
-        finished = bool(self._finishes) and self._finishes[-1] > (self.steps[first] if steps else line.end)
+        finished = self._finishes_after(1 + (self.steps[first] if steps else line.end))
         failure = self._next_failure(line)
         coped = coped and (failure is None or self.steps_between(line.end, failure) > 0)
         is_far = failure is not None and self.log.original.count("\n", line.end, failure) > _FAR_APART

@@ -6,8 +6,8 @@ All of these name errors that never happened.
 import re
 from itertools import islice
 
-from elbowroom.diagnosis.logs.log import Line, Log, is_code
-from elbowroom.diagnosis.logs.progress import level_of
+from elbowroom.diagnosis.logs.lines import Line, is_code, level_of
+from elbowroom.diagnosis.logs.log import Log
 
 _LONGEST_STATEMENT = 40  # lines
 _FRAME = re.compile(r"(?<=  )File \"[^\"\r\n]{1,400}\", line \d{1,7}(?:, in [\w<>.]{1,200})?")
@@ -57,7 +57,7 @@ _REPORT = re.compile(r"\W{0,9}(?:Killed|[\w./-]{1,80}: (?:error|line \d|cannot|f
 
 
 def _is_under_a_frame(log: Log, line: Line) -> bool:
-    """Python indents a frame's code two columns past `File`, whatever prefix the lines have."""
+    """Whether a line is a frame's code, which Python indents two columns past `File`, whatever the lines' prefix."""
     if _EXCEPTION.match(line.message):
         return False
     statement = [line]
@@ -72,7 +72,7 @@ def _is_under_a_frame(log: Log, line: Line) -> bool:
 
 
 def _is_in_a_listing(log: Log, line: Line) -> bool:
-    """IPython and rich number the lines around the one that failed, and point at that one."""
+    """Whether a line is among the numbered ones that IPython and rich show around the one that failed."""
     if not (own := _NUMBERED.match(line.message)):
         return False
     for neighbours in (log.above(line), log.below(line)):

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, pairwise
 
-from elbowroom.diagnosis.logs.log import Line, Log
+from elbowroom.diagnosis.logs.lines import Line, reports_a_kill
+from elbowroom.diagnosis.logs.log import Log
 from elbowroom.diagnosis.logs.phrases import Phrases
-from elbowroom.diagnosis.logs.progress import STRAGGLERS, Progress, reports_a_kill
+from elbowroom.diagnosis.logs.progress import STRAGGLERS, JobProgress
 
 _OPENING_LINES = 5
 _RESUMED_STEPS = 20  # more than other ranks print after one has died
@@ -41,7 +42,7 @@ def _is_death(log: Log, line: Line) -> bool:
     return bool(_CRASH.search(line.text)) or reports_a_kill(line)
 
 
-def _is_a_run(progress: Progress, failure: Line, start: int, end: int, *, reopens: bool) -> bool:
+def _is_a_run(progress: JobProgress, failure: Line, start: int, end: int, *, reopens: bool) -> bool:
     """Whether what follows `failure` is a new run, and not an epilogue, a slower rank or output that was buffered."""
     log = progress.log
     errors = [line for line in progress.failures if start <= line.start < end][:20]
@@ -80,7 +81,7 @@ def _crashes_again(log: Log, failure: Line, following: Line) -> bool:
 
 def split_runs(log: Log) -> list[tuple[int, int]]:
     """The span of each run. One begins after a failure, where the log's opening comes again or work starts anew."""
-    progress = Progress(log)
+    progress = log.progress
     if not progress.failures:
         return [(0, len(log.original))]
     opening_end = min([progress.failures[0].start, *progress.steps[:1]])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from elbowroom.diagnosis.logs.advice import ADVICE
 from elbowroom.diagnosis.logs.findings import Finding
 from elbowroom.diagnosis.logs.log import Log
-from elbowroom.diagnosis.logs.platforms import accelerator_of, platforms_of
+from elbowroom.diagnosis.logs.platforms import Accelerator, accelerator_of, platforms_of
 from elbowroom.diagnosis.verdict import Confidence
 from elbowroom.text import printable
 
@@ -30,6 +30,8 @@ _FOLLOWERS = {
 
 
 class Wording:
+    """The sentences of a verdict on one finding."""
+
     def __init__(self, root: Finding, logs: Sequence[Log], path: str | None) -> None:
         self._root, self._path = root, path
         self._platforms = platforms_of(logs)
@@ -88,27 +90,35 @@ class Wording:
 
     def fixes(self, *, guarded: bool) -> list[str]:
         guard = "" if guarded else self._guard()
-        lasting = list(filter(None, self._lasting_fixes()))
+        lasting = list(filter(None, self._device_fixes(self._device) if self._device else self._host_fixes()))
         return [*lasting[: _MOST_FIXES - 1], guard] if guard else lasting[:_MOST_FIXES]
 
-    def _lasting_fixes(self) -> list[str]:
-        """A way to need less and a way to get more. What the log shows of either takes the place of the usual one."""
-        root, advice = self._root, ADVICE[self._root.cause]
-        spot = [root.folder.fix, *root.fixes] if root.folder else list(root.fixes)
-        if device := self._device:
-            more = f"Use a {device.name} with more memory" if device.name != "Apple GPU" else ""
-            if device.tell and not root.has_figures and not root.cure:
-                more += f", unless `{device.tell}` shows that another process is holding this one"
-            return [root.cure, *(spot or device.fixes or advice.less), more and f"{more}."]
+    def _own_fixes(self) -> list[str]:
+        """The ways to need less that the log itself shows. They take the place of the usual ones."""
+        root = self._root
+        return [root.folder.fix, *root.fixes] if root.folder else list(root.fixes)
+
+    def _device_fixes(self, device: Accelerator) -> list[str]:
+        root = self._root
+        fixes = [root.cure, *(self._own_fixes() or device.fixes or ADVICE[root.cause].less)]
+        if device.name == "Apple GPU":
+            return fixes
+        more = f"Use a {device.name} with more memory"
+        if device.tell and not root.has_figures and not root.cure:
+            more += f", unless `{device.tell}` shows that another process is holding this one"
+        return [*fixes, f"{more}."]
+
+    def _host_fixes(self) -> list[str]:
+        """The ways to need less and the way to get more, the easier first."""
+        root, advice, own = self._root, ADVICE[self._root.cause], self._own_fixes()
         is_own_limit = root.out_of_reach or root.pattern == "runaway" or root.cause in ("file-size", "inodes")
-        if spot and is_own_limit and root.cause != "shm":
-            return spot  # a program's own limit or fault, which the machine's settings do not touch
+        if own and is_own_limit and root.cause != "shm":
+            return own  # the machine's settings do not touch a program's own limit or fault
         platform = next((each for each in self._platforms if root.cause in each.fixes), None)
-        more = platform.fixes[root.cause] if platform else advice.more
+        less, more = own or advice.less, platform.fixes[root.cause] if platform else advice.more
         is_rationed = platform is not None and platform.rations_memory and root.is_kill
-        if root.cause == "shm" or is_rationed or (not spot and (platform or advice.more_first)):
-            return [more, *(spot or advice.less)]
-        return [*(spot or advice.less), more]
+        is_more_easier = not own and (platform is not None or advice.more_first)
+        return [more, *less] if root.cause == "shm" or is_rationed or is_more_easier else [*less, more]
 
     def _guard(self) -> str:
         """What elbowroom would have done, where it could have done anything."""

@@ -15,7 +15,7 @@ from elbowroom.limits.platform import memory_fix
 from elbowroom.text import counted, short_path
 from elbowroom.units import format_duration, format_size
 
-__all__ = ["explain_memory"]
+__all__ = ["ended_by_sigkill", "explain_memory"]
 
 _SOON_S = 60.0  # torchrun gives the other ranks 30 s to end
 _NEAR_SHARE = 0.1
@@ -35,7 +35,7 @@ def explain_memory(journal: Journal, *, live: bool) -> Verdict | None:
     """None when nothing points to memory. The cause is `none` for a SIGKILL that the kernel's counter rules out."""
     crashes = [record for record in journal.all("exception") if _cause_of(record) in ("memory", "gpu-memory")]
     failed = next((crash for crash in crashes if not is_about_a_kill(crash)), None)
-    saw_sigkill = _ended_by_sigkill(journal) or any(map(is_about_a_kill, crashes))
+    saw_sigkill = ended_by_sigkill(journal) or any(map(is_about_a_kill, crashes))
     kill, confidence = _best_kill(journal, saw_sigkill, live)
     # What a kill leaves behind may fail in any way, but not much later.
     if failed and failed["verdict"] and not (kill and 0 <= failed["t"] - kill["t"] < _SOON_S):
@@ -61,13 +61,13 @@ def _cause_of(crash: ExceptionRecord) -> str | None:
     return crash["verdict"]["cause"] if crash["verdict"] else None
 
 
-def _ended_by_sigkill(journal: Journal) -> bool:
+def ended_by_sigkill(journal: Journal) -> bool:
     end = journal.exit
     return end is not None and (end["signal"] == "SIGKILL" or end["code"] == 137)
 
 
 def _was_near_limit(samples: list[MemoryRecord]) -> bool:
-    """Or rising fast enough to get there before the next sample."""
+    """Whether memory was near its limit, or rising fast enough to get there before the next sample."""
     if not samples:
         return False
     last, before = samples[-1], samples[max(0, len(samples) - 2)]
@@ -76,7 +76,7 @@ def _was_near_limit(samples: list[MemoryRecord]) -> bool:
 
 
 def _best_kill(journal: Journal, saw_sigkill: bool, live: bool) -> tuple[OomKillRecord | None, Confidence]:
-    """A counter may be shared with other jobs, so a kill is this job's only if one of its processes went with it."""
+    """The kill that most surely ended the job. A counter may be shared, so one of its processes must have gone too."""
     ended_at = None if live or not journal.records else (journal.exit or journal.records[-1])["t"]
     rated = [(kill, _rate(journal, kill, ended_at, saw_sigkill)) for kill in journal.all("oom_kill")]
     levels: tuple[Confidence, ...] = ("certain", "likely")
@@ -89,15 +89,21 @@ def _rate(journal: Journal, kill: OomKillRecord, ended_at: float | None, saw_sig
     is_recent = before_end_s < _SOON_S
     if kill["pid"]:  # it was seen dying; a job can outlive a helper, but not a loader's worker
         return "certain" if victim != "process" or is_recent else "likely"
-    was_told = any(0 <= told["t"] - kill["t"] < 2 for told in journal.all("memory_warning", level="killed"))
-    if was_told and journal.may_hang and not (is_recent and saw_sigkill):
+    if _may_hang_after(journal, kill) and not (is_recent and saw_sigkill):
         return "likely"
     if victim is None:
         # A child can come and go unseen. The first process cannot: it was alive then, so its SIGKILL is another's.
         is_recent = before_end_s < 2 and not (journal.exit and journal.exit["signal"] == "SIGKILL")
-    if is_recent and saw_sigkill:
+    if saw_sigkill and is_recent:
         return "certain"
-    return "likely" if (is_recent and _was_tight(journal)) or (victim == "worker" and saw_sigkill) else "unknown"
+    if saw_sigkill and victim == "worker":
+        return "likely"
+    return "likely" if is_recent and _was_tight(journal) else "unknown"
+
+
+def _may_hang_after(journal: Journal, kill: OomKillRecord) -> bool:
+    notices = journal.all("memory_warning", level="killed")
+    return journal.may_hang and any(0 <= notice["t"] - kill["t"] < 2 for notice in notices)
 
 
 def _was_tight(journal: Journal) -> bool:
@@ -130,7 +136,7 @@ def _explain_uncounted_kill(journal: Journal) -> Verdict | None:
             return None
         happened = "A process was killed with memory near its limit; this kernel does not count such kills"
         return _out_of_memory(journal, last["t"], happened, "likely", [])
-    if not _ended_by_sigkill(journal) and not any(is_about_a_kill(r, surely=True) for r in journal.all("exception")):
+    if not ended_by_sigkill(journal) and not any(is_about_a_kill(r, surely=True) for r in journal.all("exception")):
         return None
     counter = (
         "no out-of-memory kill was counted" if not last["oom_kills"] else "the kills counted were of other programs"
@@ -147,7 +153,7 @@ def _explain_uncounted_kill(journal: Journal) -> Verdict | None:
 
 
 def _explain_crawl(journal: Journal, end: ExitRecord) -> Verdict | None:
-    """At its limit a job need not be killed: the kernel may drop its code from RAM and read it back for ever."""
+    """The verdict on a job that was ended at its limit, where the kernel may drop and reread its code for ever."""
     samples = [sample for sample in journal.all("memory") if sample["t"] < end["t"] - 1]
     full = list(takewhile(lambda each: each["headroom_bytes"] < _FULL_SHARE * each["limit_bytes"], reversed(samples)))
     if not full or end["t"] - full[-1]["t"] < _CRAWL_S or end["signal"] not in ("SIGINT", "SIGTERM"):

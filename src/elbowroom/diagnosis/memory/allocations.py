@@ -1,8 +1,10 @@
 """The verdict on a process that died of a failed allocation, on the host or on a GPU."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
-from elbowroom.diagnosis.memory.patterns import describe_usage, own_bytes, usage_until
+from elbowroom.diagnosis.memory.patterns import Usage, describe_usage, own_bytes, usage_until
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import AddressSpaceRecord, ExceptionRecord, MemoryRecord, ProcessesRecord, StoredVerdict
@@ -30,44 +32,56 @@ def describe_address_space(record: AddressSpaceRecord) -> str:
 
 def explain_exception(journal: Journal, crash: ExceptionRecord, read: StoredVerdict) -> Verdict:
     """Adds what was measured to what the log rules made of the traceback, which is `read`."""
-    summary, confidence, pattern = read["summary"], read["confidence"], None
-    evidence, fixes, also_possible = list(read["evidence"]), list(read["fixes"]), list(read["also_possible"])
     usage = usage_until(journal, crash["t"])
-    if usage.sample:
-        used, limit = format_size(usage.sample["used_bytes"]), format_size(usage.sample["limit_bytes"])
-        evidence.append(f"{used} of the {limit} of host RAM was in use")
-    if read["cause"] == "memory" and not journal.last("loader") and not (usage.split and usage.split.get("siblings")):
-        fixes = [fix for fix in fixes if "workers" not in fix] or fixes  # a traceback does not show that it has none
-    limited = journal.last("address_space", pid=crash["pid"])
-    if read["cause"] == "memory" and limited and "gpu-memory" not in also_possible:
-        option, what = _ULIMITS[limited["rlimit"]]
-        summary = (
-            f"An allocation failed under `{option}`, which caps a process's {what} however much RAM is free. It is "
-            "not GPU memory."
-        )
-        # Far from the cap, the failed request may have been too large for the machine as well.
-        is_near = limited["size_bytes"] > 0.8 * limited["limit_bytes"]
-        confidence, also_possible = "certain" if is_near else "likely", []
-        evidence.append(describe_address_space(limited))
-        fixes = [f"lift that limit before starting the job: {option} unlimited"]
-        if journal.platform in SCHEDULERS:
-            fixes.append("if the scheduler sets it, ask for more virtual memory (vmem, h_vmem) when you submit the job")
-    if read["cause"] == "memory" and usage.split and _is_substantial(usage.split, usage.sample, limited):
-        pattern = usage.pattern
-        evidence += describe_usage(usage)
-    # The job went on for long without this process, so it may have failed for another reason.
-    if confidence == "certain" and journal.exit and journal.exit["t"] - crash["t"] > 3600:
-        confidence = "likely"
-    return Verdict(
+    verdict = Verdict(
         cause=read["cause"],
-        pattern=pattern,
-        confidence=confidence,
+        confidence=read["confidence"],
         node=journal.start.get("node"),
         rank=journal.start.get("rank") if crash["rank"] is None else crash["rank"],
-        summary=summary,
-        evidence=evidence,
+        summary=read["summary"],
+        evidence=[*read["evidence"], *_describe_sample(usage.sample)],
+        fixes=read["fixes"],
+        also_possible=list(read["also_possible"]),
+    )
+    if verdict.cause == "memory":
+        verdict = _with_host_figures(verdict, journal, usage, journal.last("address_space", pid=crash["pid"]))
+    # A job that went on for long without this process may have failed for another reason.
+    if verdict.confidence == "certain" and journal.exit and journal.exit["t"] - crash["t"] > 3600:
+        return replace(verdict, confidence="likely")
+    return verdict
+
+
+def _describe_sample(sample: MemoryRecord | None) -> Iterator[str]:
+    if sample:
+        yield f"{format_size(sample['used_bytes'])} of the {format_size(sample['limit_bytes'])} of host RAM was in use"
+
+
+def _with_host_figures(verdict: Verdict, journal: Journal, usage: Usage, limited: AddressSpaceRecord | None) -> Verdict:
+    has_workers = journal.last("loader") or (usage.split and usage.split.get("siblings"))
+    if not has_workers:  # which a traceback does not show
+        verdict = replace(verdict, fixes=[fix for fix in verdict.fixes if "workers" not in fix] or verdict.fixes)
+    if limited and "gpu-memory" not in verdict.also_possible:
+        verdict = _under_ulimit(verdict, limited, journal.platform)
+    if usage.split and _is_substantial(usage.split, usage.sample, limited):
+        verdict = replace(verdict, pattern=usage.pattern, evidence=[*verdict.evidence, *describe_usage(usage)])
+    return verdict
+
+
+def _under_ulimit(verdict: Verdict, limited: AddressSpaceRecord, platform: str) -> Verdict:
+    option, what = _ULIMITS[limited["rlimit"]]
+    fixes = [f"lift that limit before starting the job: {option} unlimited"]
+    if platform in SCHEDULERS:
+        fixes.append("if the scheduler sets it, ask for more virtual memory (vmem, h_vmem) when you submit the job")
+    # Far from the cap, the failed request may have been too large for the machine as well.
+    is_near = limited["size_bytes"] > 0.8 * limited["limit_bytes"]
+    return replace(
+        verdict,
+        confidence="certain" if is_near else "likely",
+        summary=f"An allocation failed under `{option}`, which caps a process's {what} however much RAM is free. "
+        "It is not GPU memory.",
+        evidence=[*verdict.evidence, describe_address_space(limited)],
         fixes=fixes,
-        also_possible=also_possible,
+        also_possible=[],
     )
 
 

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import MemoryRecord
+from elbowroom.units import format_duration, format_size
 
 _LONGEST_PEAK_S = 300.0  # a save or a load of the largest models
 _LEAST_RISE = 0.02  # of the top; a slow leak needs only the room that was left
@@ -16,6 +17,8 @@ _FEWEST = {"step": 10, "checkpoint": 3}  # that a rise has to span before it is 
 
 @dataclass(frozen=True)
 class Climb:
+    """The last rise of memory in time."""
+
     began: float
     lasted_s: float
     from_bytes: int
@@ -23,13 +26,18 @@ class Climb:
     is_steady: bool
     is_sudden: bool  # it came at the end, on top of a level
 
-    @property
-    def rise_bytes(self) -> int:
-        return self.to_bytes - self.from_bytes
+    def __str__(self) -> str:
+        sizes = f"from {format_size(self.from_bytes)} to {format_size(self.to_bytes)}"
+        if self.lasted_s < 1:
+            return f"memory rose {sizes} in its last moments"
+        verb = "rose steadily" if self.is_steady else "rose"
+        return f"memory {verb} {sizes} in the last {format_duration(self.lasted_s)}"
 
 
 @dataclass(frozen=True)
-class Growth:
+class RamGrowth:
+    """A rise of RAM that kept pace with the job's steps or checkpoints."""
+
     unit: str  # "step" or "checkpoint"
     first: int
     last: int
@@ -39,6 +47,12 @@ class Growth:
     @property
     def bytes_each(self) -> float:
         return (self.to_bytes - self.from_bytes) / (self.last - self.first)
+
+    def __str__(self) -> str:
+        return (
+            f"memory grew from {format_size(self.from_bytes)} at {self.unit} {self.first:,}"
+            f" to {format_size(self.to_bytes)} at {self.unit} {self.last:,}"
+        )
 
 
 def last_climb(samples: list[MemoryRecord], top_bytes: int, ended: float) -> Climb | None:
@@ -57,7 +71,7 @@ def last_climb(samples: list[MemoryRecord], top_bytes: int, ended: float) -> Cli
     return Climb(began, lasted_s, level, top_bytes, _is_spread(thirds) and not is_sudden, is_sudden)
 
 
-def growth_over_steps(journal: Journal, samples: list[MemoryRecord], top_bytes: int, ended: float) -> Growth | None:
+def growth_over_steps(journal: Journal, samples: list[MemoryRecord], top_bytes: int, ended: float) -> RamGrowth | None:
     """Memory that rose all through the later steps that were seen, or else through the later checkpoints."""
     steps = [(each["t"], int(step)) for each in journal.all("progress") if (step := each.get("step"))]
     if not steps and (latest := journal.last("gpu_job")):  # on a GPU, any loop's optimizer steps are counted
@@ -70,7 +84,7 @@ def growth_over_steps(journal: Journal, samples: list[MemoryRecord], top_bytes: 
         while len(marks) >= 4:  # a leak may have begun late
             chosen = [marks[(len(marks) - 1) * third // 3] for third in range(4)]
             sizes = [floor_at(time) for time, _ in chosen]
-            growth = Growth(unit, chosen[0][1], chosen[-1][1], sizes[0], sizes[-1])
+            growth = RamGrowth(unit, chosen[0][1], chosen[-1][1], sizes[0], sizes[-1])
             # What ran out may rather be something large that came on top, such as an evaluation.
             least_bytes = max(_LEAST_RISE * top_bytes, top_bytes - sizes[-1])
             is_long = growth.last - growth.first >= _FEWEST[unit]

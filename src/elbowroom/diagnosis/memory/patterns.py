@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
-from elbowroom.diagnosis.memory.climb import Climb, Growth, growth_over_steps, last_climb
+from elbowroom.diagnosis.memory.climb import Climb, RamGrowth, growth_over_steps, last_climb
 from elbowroom.diagnosis.verdict import Pattern
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import LoaderRecord, MemoryPart, MemoryRecord, ProcessesRecord
 from elbowroom.text import counted
-from elbowroom.units import format_duration, format_size
+from elbowroom.units import format_size
 
 PARTS: tuple[MemoryPart, ...] = ("main_bytes", "workers_bytes", "queued_bytes", "shared_bytes", "other_bytes")
 
@@ -73,7 +73,7 @@ class Usage:
     loader: LoaderLoad | None
     pattern: Pattern | None = None
     climb: Climb | None = None
-    growth: Growth | None = None
+    growth: RamGrowth | None = None
     fixed_bytes: int = 0  # what would be in use without the loader's batches
     sibling_bytes: int = 0  # the most that one process of a fan-out was seen to hold
     unfilled_bytes: int = 0  # what the job had been granted in its last rise, and had not yet touched
@@ -110,12 +110,12 @@ def own_bytes(split: ProcessesRecord) -> int:
 
 
 def _credible_bytes(split: ProcessesRecord) -> int:
-    """The dying distort a split: their own pages count as nobody's, and those that they shared count for each fork."""
+    """What a split agrees on. The dying distort one: their own pages count as nobody's, shared ones for each fork."""
     return split["used_bytes"] - abs(split["used_bytes"] - own_bytes(split))
 
 
 def _until_the_peak(records: list[R], size_of: Callable[[R], int]) -> list[R]:
-    """The last ones may be from after the victim had gone."""
+    """The records without the last ones that may be from after the victim had gone."""
     records = sorted(records, key=lambda record: record["t"])  # a clock can be set back
     recent = [i for i, record in enumerate(records) if i >= len(records) - 3 or records[-1]["t"] - record["t"] < 2]
     return records[: 1 + max(recent, key=lambda index: (size_of(records[index]), index), default=0)]
@@ -145,7 +145,7 @@ def is_mostly_others(split: ProcessesRecord) -> bool:
 
 
 def has_copies(split: ProcessesRecord) -> bool:
-    """Every fork copies a little, which matters only where that is much, and the workers hold little else."""
+    """Whether the workers have copied much, and hold little else. Every fork copies a little."""
     return split["copied_bytes"] > max(_NOTABLE_SHARE * split["used_bytes"], split["workers_bytes"] / 2)
 
 
@@ -163,7 +163,7 @@ def _has_fanned_out(first: ProcessesRecord, last: ProcessesRecord, sample: Memor
 
 
 def _unfilled_bytes(during: list[ProcessesRecord], top_bytes: int) -> int:
-    """Only a hint of what the job would have come to: threads and allocators also reserve what they never touch."""
+    """What was granted in the last rise and not touched. It is a hint: allocators also reserve what they never use."""
     granted = sum(
         after.get("allocated_bytes", 0) - before.get("allocated_bytes", 0)
         for before, after in pairwise(during)
@@ -179,7 +179,7 @@ def loaders_need_bytes(journal: Journal) -> int:
 
 
 def _largest_loader(journal: Journal, at: float) -> LoaderLoad | None:
-    """Of those in use at the time. A loader is recorded as it ends, though late by up to a twentieth of the run."""
+    """The largest of the loaders in use at a time. One's end is recorded late by up to a twentieth of the run."""
     latest = {record["id"]: record for record in journal.all("loader") if record["batch_bytes"]}
     since = at - max(2.0, (at - journal.records[0]["t"]) / 20) if journal.records else at
     alike: dict[tuple[object, ...], list[LoaderRecord]] = {}
@@ -245,26 +245,21 @@ def describe_copies(split: ProcessesRecord) -> str:
 
 def describe_usage(usage: Usage) -> list[str]:
     """The lines of evidence: where the memory was, and the figures that its pattern rests on."""
-    split, climb, growth = usage.split, usage.climb, usage.growth
-    lines = []
+    split, climb = usage.split, usage.climb
+    figures = _describe_pattern(usage) or ([str(climb)] if climb else [])
     if split and (usage.pattern in _OF_THE_SPLIT or not climb or 2 * split["used_bytes"] > climb.to_bytes):
-        lines.append(f"when it was last measured, {describe_split(split)}")
-    if usage.pattern == "prefetch" and usage.loader:
-        lines.append(f"in the data loader, {usage.loader}")
-        if usage.loader.was_growing:
-            allowed = format_size(usage.loader.to_allow_for().batch_bytes)
-            lines.append(f"the batches were still growing, so the fixes allow for {allowed} each, which is a guess")
-    elif usage.pattern == "copy-on-write" and split:
-        lines.append(describe_copies(split))
-    elif usage.pattern == "fan-out" and split:
-        lines.append(f"{split['siblings']} processes side by side held {format_size(split['siblings_bytes'])} of that")
-    elif usage.pattern == "growth" and growth:
-        lines.append(
-            f"memory grew from {format_size(growth.from_bytes)} at {growth.unit} {growth.first:,}"
-            f" to {format_size(growth.to_bytes)} at {growth.unit} {growth.last:,}"
-        )
-    elif climb:
-        how = " steadily" if climb.is_steady and climb.lasted_s >= 1 else ""
-        when = f"in the last {format_duration(climb.lasted_s)}" if climb.lasted_s >= 1 else "in its last moments"
-        lines.append(f"memory rose{how} from {format_size(climb.from_bytes)} to {format_size(climb.to_bytes)} {when}")
-    return lines
+        return [f"when it was last measured, {describe_split(split)}", *figures]
+    return figures
+
+
+def _describe_pattern(usage: Usage) -> list[str]:
+    split, loader = usage.split, usage.loader
+    if usage.pattern == "prefetch" and loader:
+        allowed = format_size(loader.to_allow_for().batch_bytes)
+        guess = f"the batches were still growing, so the fixes allow for {allowed} each, which is a guess"
+        return [f"in the data loader, {loader}", *([guess] if loader.was_growing else [])]
+    if usage.pattern == "copy-on-write" and split:
+        return [describe_copies(split)]
+    if usage.pattern == "fan-out" and split:
+        return [f"{split['siblings']} processes side by side held {format_size(split['siblings_bytes'])} of that"]
+    return [str(usage.growth)] if usage.pattern == "growth" else []

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from elbowroom.diagnosis.folders import Folder
+from elbowroom.diagnosis.folders import KnownFolder
 from elbowroom.diagnosis.logs.phrases import Phrase, Phrases
 from elbowroom.diagnosis.verdict import Cause, Pattern
 
@@ -40,7 +40,7 @@ class Meaning:
     out_of_reach: bool = False  # `elbowroom run` could not have prevented it
     pattern: Pattern | None = None
     during: str = ""  # what the job was doing, to follow the cause's name in the summary
-    folder: Folder | None = None  # or where
+    folder: KnownFolder | None = None  # or where
 
 
 class Rule(Meaning):
@@ -71,6 +71,8 @@ class Context(Meaning):
         super().__init__(**meaning)
         self.on, self.scope, self.phrases = frozenset(on.split()), scope, Phrases(*phrases)
         self.cause, self.strength = cause, strength
+        given = {"cause": cause, "strength": strength, "says": self.says or self.during or self.folder}
+        self.decides = frozenset(name for name, value in given.items() if value)
 
 
 def errno_wordings(number: int) -> list[Phrase]:
