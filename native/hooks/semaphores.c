@@ -9,8 +9,8 @@
 #include "core/link.h"
 #include "core/rlimits.h"
 #include "hooks/stand_ins.h"
-#include "shm/lift.h"
 #include "shm/lifted_links.h"
+#include "shm/places.h"
 #include "shm/segments.h"
 
 #define PREFIX "sem."

@@ -34,7 +34,8 @@ HOOK(int, shm_open, (const char *name, int flags, mode_t mode))
     }
     if (fd >= 0) {
         hint_kind(fd, KIND_UNKNOWN);
-        if (is_new && (flags & O_ACCMODE) == O_RDWR) {
+        /* Nobody opens a tensor before it has its size, which decides where it goes. */
+        if (is_new && (flags & O_ACCMODE) == O_RDWR && !is_newest_tensor(&file_stat)) {
             lift_at_birth(fd);
         }
         errno = saved;

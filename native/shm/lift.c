@@ -5,7 +5,8 @@
 
 #include "core/link.h"
 #include "core/move.h"
-#include "shm/lifted_links.h"
+#include "shm/own_tensors.h"
+#include "shm/places.h"
 #include "shm/promises.h"
 #include "shm/segments.h"
 
@@ -55,24 +56,6 @@ static void drain_writes(int timeout_ms)
     }
 }
 
-const char *ask_for_place(struct place *place)
-{
-    struct page *page = acting_page();
-    place->channel = page && !LOAD(page->silent) ? channel_open() : -1;
-    bool granted = place->channel >= 0 && channel_send(place->channel, &place->request, REQUEST_LIFT) &&
-                   channel_await(page, place->channel, place->answer, sizeof place->answer) > 1 &&
-                   place->answer[0] == ANSWER_PLACE;
-    return granted ? place->answer + 1 : NULL;
-}
-
-void leave_place(struct place *place, bool is_used)
-{
-    if (place->channel >= 0) {
-        channel_send(place->channel, &place->request, is_used ? REQUEST_DONE : REQUEST_REFUSED);
-        sys_close(place->channel);
-    }
-}
-
 /* A program that another thread is starting has all our descriptors, but only until its exec. */
 static bool take_lease(int fd, int timeout_ms)
 {
@@ -118,20 +101,6 @@ static bool copy_contents(int from, const char *backing, const struct file_stat 
     copied = copied && (from < 0 || errno == ENXIO);
     sys_close(target);
     return copied;
-}
-
-static bool replace_name(const char *path, const char *backing, const struct file_stat *file)
-{
-    const char *temporary = backing + strlen(backing) + 1; /* see struct place */
-    struct file_stat named;
-    if (!stat_of_name(AT_FDCWD, path, &named) || !is_same_file(&named, file) || !make_link(backing, temporary)) {
-        return false;
-    }
-    bool replaced = sys_rename(temporary, path);
-    if (!replaced) {
-        sys_unlink(temporary);
-    }
-    return replaced;
 }
 
 static bool move_to(int fd, const char *path, const char *backing, int timeout_ms)
@@ -263,6 +232,52 @@ static SLOW_PATH bool is_open_mpis(int fd)
     return path_of_fd(fd, path) && (strstr(path, "/vader_segment.") || strstr(path, "/sm_segment."));
 }
 
+/* A segment on its way to a new size. */
+struct growth {
+    int fd;
+    const struct file_stat *file_stat;
+    off_t end;
+    int64_t bytes;
+    int lift_flags;
+    bool is_new_tensor;
+    bool is_short_of_ram;
+};
+
+static void lift_segment(struct page *page, const struct growth *growth)
+{
+    (void)page;
+    lift(growth->fd, growth->bytes, growth->lift_flags);
+}
+
+/* For a segment that /dev/shm seems to have room for. */
+static void keep_segment(struct page *page, const struct growth *growth, bool should_commit)
+{
+    if (growth->is_short_of_ram && lift(growth->fd, growth->bytes, growth->lift_flags | REQUEST_OPTIONAL)) {
+        return; /* it has gone to a disk */
+    }
+    if (should_commit && !take_pages(growth->fd, growth->file_stat, growth->end)) {
+        lift_segment(page, growth);
+    }
+}
+
+static void keep_segment_if_it_fits(struct page *page, const struct growth *growth, bool takes_blocks)
+{
+    int64_t free_bytes = free_bytes_of_fd(growth->fd);
+    bool wastes_little = is_newest_tensor(growth->file_stat) ||
+                         (free_bytes <= LOAD(page->shm_commit_bytes) && !is_open_mpis(growth->fd));
+    bool should_commit = !takes_blocks && wastes_little;
+    bool is_promise = !takes_blocks && !should_commit;
+    bool fits = growth->bytes <= free_bytes &&
+                find_room(page, free_bytes, growth->end - growth->file_stat->size, is_promise) &&
+                set_aside(page, free_bytes, growth->bytes);
+    if (fits) {
+        keep_segment(page, growth, should_commit);
+        STORE(page->shm_left_until_ms, 0);
+    } else {
+        lift_segment(page, growth);
+    }
+}
+
 /* tmpfs hands out pages as they are touched, and a touch that finds none is a SIGBUS in whichever process has the
  * segment mapped by then. So this is the last moment at which it can move. If it stays, it is promised its pages. It
  * takes them now, which guards against neighbours too, only where that wastes next to no RAM: torch fills its segments
@@ -270,36 +285,20 @@ static SLOW_PATH bool is_open_mpis(int fd)
 void prepare_segment(int fd, const struct file_stat *file_stat, off_t end, bool takes_blocks)
 {
     struct page *page = acting_page();
-    int64_t growth = end - file_stat->allocated;
-    if (!page || growth <= 0 || (end <= file_stat->size && !takes_blocks)) {
+    struct growth growth = {.fd = fd, .file_stat = file_stat, .end = end, .bytes = end - file_stat->allocated};
+    if (!page || growth.bytes <= 0 || (end <= file_stat->size && !takes_blocks)) {
         return;
     }
     int saved = errno;
-    int flags =
-        (file_stat->size > 0 && file_stat->allocated > 0 ? REQUEST_UNCHECKED : 0) | (takes_blocks ? 0 : REQUEST_SPARSE);
-    bool is_tensor = is_newest_tensor(file_stat);
-    bool should_commit = !takes_blocks && is_tensor;
-    bool can_just_try = should_commit && growth <= SMALL_SEGMENT_BYTES && promised_bytes(page) == 0;
-    bool fits = can_just_try;
-    if (!can_just_try) {
-        int64_t free_bytes = free_bytes_of_fd(fd);
-        should_commit |= !takes_blocks && free_bytes <= LOAD(page->shm_commit_bytes) && !is_open_mpis(fd);
-        bool is_promise = !takes_blocks && !should_commit;
-        fits = growth <= free_bytes && find_room(page, free_bytes, end - file_stat->size, is_promise) &&
-               set_aside(page, free_bytes, growth);
-    }
-    if (!fits) {
-        lift(fd, growth, flags);
-        errno = saved;
-        return;
-    }
-    bool is_short_of_ram = is_tensor && file_stat->size == 0 && ADD(page->shm_budget, -growth) < 0;
-    bool is_on_disk = is_short_of_ram && lift(fd, growth, flags | REQUEST_OPTIONAL);
-    if (!is_on_disk && should_commit && !take_pages(fd, file_stat, end)) {
-        lift(fd, growth, flags);
-    }
-    if (!can_just_try) {
-        STORE(page->shm_left_until_ms, 0);
+    bool has_contents = file_stat->size > 0 && file_stat->allocated > 0;
+    growth.lift_flags = (has_contents ? REQUEST_UNCHECKED : 0) | (takes_blocks ? 0 : REQUEST_SPARSE);
+    growth.is_new_tensor = is_newest_tensor(file_stat) && file_stat->size == 0;
+    growth.is_short_of_ram = growth.is_new_tensor && ADD(page->shm_budget, -growth.bytes) < 0;
+    bool is_small_tensor = growth.is_new_tensor && !takes_blocks && growth.bytes <= SMALL_SEGMENT_BYTES;
+    if (is_small_tensor && promised_bytes(page) == 0) {
+        keep_segment(page, &growth, true);
+    } else {
+        keep_segment_if_it_fits(page, &growth, takes_blocks);
     }
     errno = saved;
 }

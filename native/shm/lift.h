@@ -18,16 +18,4 @@ void forget_lifts(void);
 bool lift_full_file(int fd, int64_t need_bytes);
 bool lift_at_birth(int fd);
 
-#define PLACE_BYTES 256 /* a link that fits in a full tmpfs has at most 127 */
-
-struct place {
-    int channel;
-    struct request request;
-    char answer[PLACE_BYTES]; /* ANSWER_PLACE, the backing's path, a null, and a spare name for the link to it */
-};
-
-/* The path of fresh backing for `place->request`, or NULL. The supervisor keeps it for as long as a link names it. */
-const char *ask_for_place(struct place *place);
-void leave_place(struct place *place, bool is_used);
-
 #endif

@@ -4,6 +4,7 @@
 
 #include "core/events.h"
 #include "shm/lifted_links.h"
+#include "shm/own_tensors.h"
 
 #define TENSOR_PREFIX "torch_"
 #define NCCL_PREFIX SHM_FOLDER "nccl-"
@@ -30,6 +31,12 @@ static struct segment *slot_for(struct page *page, const char *name)
     return &page->segment_slots[hash_text(name, strlen(name)) % SEGMENT_SLOTS];
 }
 
+static bool is_tensor_name(const char *name)
+{
+    size_t length = strlen(TENSOR_PREFIX);
+    return !strncmp(name, TENSOR_PREFIX, length) && !name[length + strspn(name + length, "0123456789_")];
+}
+
 void note_segment(const char *path, const struct file_stat *file_stat)
 {
     struct page *page = guard_page();
@@ -40,7 +47,7 @@ void note_segment(const char *path, const struct file_stat *file_stat)
     struct segment *slot = slot_for(page, name);
     STORE(has_made_segments, true);
     STORE(newest_segment_inode, file_stat->inode);
-    if (!strncmp(name, TENSOR_PREFIX, strlen(TENSOR_PREFIX))) {
+    if (is_tensor_name(name)) {
         STORE(newest_tensor_inode, file_stat->inode);
     }
     if (strlen(name) < sizeof slot->name && SWAP_IF(slot->pid, 0, -1)) {
@@ -93,6 +100,7 @@ int unlink_segment(int (*real)(const char *), const char *prefix, const char *na
             post_event(EVENT_UNLINK, 0, NULL, path, "");
         }
         release_lifted(lifted);
+        note_unlinked_segment(path);
     }
     return result;
 }
@@ -100,6 +108,7 @@ int unlink_segment(int (*real)(const char *), const char *prefix, const char *na
 void forget_segments(void)
 {
     STORE(has_made_segments, false);
+    forget_own_tensors();
 }
 
 /* What a process leaves behind when it succeeds, it leaves on purpose. */

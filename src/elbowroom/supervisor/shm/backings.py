@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -29,15 +28,14 @@ class Place(NamedTuple):
     on_outcome: Callable[[bool], None]  # told, on any thread, whether the job has said that it took the place
 
 
-@dataclass
 class Lifted:
     """A segment whose memory is behind a descriptor of the supervisor's."""
 
-    slot: int
-    link_text: str
-    path: str  # "" for one that has been unlinked already
-    folder: str = ""  # on disk; "" for what is in memory
-    missed_sweeps: int = 0
+    def __init__(self, slot: int, link_text: str, path: str) -> None:
+        self.slot, self.link_text = slot, link_text
+        self.path = path  # "" for one that has been unlinked already
+        self.folder = ""  # on disk; "" for what is in memory
+        self.missed_sweeps = 0
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -102,6 +100,8 @@ class Backings:
 
     def back_segment(self, pid: int, request: requests.Request) -> Lifted | None:
         """None where the job has to get its error. Also for the server's thread. Raises OSError."""
+        if request.call == "close":
+            return self._take_over(pid, request)
         size_bytes = request.size_bytes + request.need_bytes
         folder = self._disk_folder_for(pid, size_bytes) if is_tensor(request.path) else None
         if not folder and not request.flags & requests.OPTIONAL:
@@ -113,6 +113,14 @@ class Backings:
         fd = memory_file("elbowroom-segment")
         try:
             return self._into_slot(fd, request.path)
+        finally:
+            os.close(fd)
+
+    def _take_over(self, pid: int, request: requests.Request) -> Lifted | None:
+        """Keeps memory that the job has made itself, and now needs a name for; see native/shm/own_tensors.h."""
+        fd = os.open(f"/proc/{pid}/fd/{request.fd}", os.O_RDWR)
+        try:
+            return self._into_slot(fd, request.path) if os.fstat(fd).st_ino == request.inode else None
         finally:
             os.close(fd)
 
