@@ -7,6 +7,7 @@
 #include "core/descriptors.h"
 #include "core/hold.h"
 #include "core/maps.h"
+#include "shm/own_tensors.h"
 
 static int after_sync(const char *call, int fd, int result)
 {
@@ -65,6 +66,7 @@ HOOK(int, close, (int fd))
     if (!IS_RESOLVED(close)) {
         return (int)syscall(SYS_close, fd);
     }
+    before_closing(fd);
     struct conversation *closing = is_remote(hinted_kind(fd)) ? describe_fd("close", fd) : NULL;
     hint_kind(fd, KIND_UNKNOWN);
     int result = REAL(close)(fd);

@@ -245,8 +245,11 @@ struct growth {
 
 static void lift_segment(struct page *page, const struct growth *growth)
 {
-    (void)page;
-    lift(growth->fd, growth->bytes, growth->lift_flags);
+    /* The limit is 0 until the supervisor has lifted a segment itself, and has told the user. */
+    bool fits_in_ram = !growth->is_short_of_ram && growth->bytes <= LOAD(page->lift_limit_bytes);
+    if (!(growth->is_new_tensor && fits_in_ram && give_own_memory(growth->fd, growth->file_stat))) {
+        lift(growth->fd, growth->bytes, growth->lift_flags);
+    }
 }
 
 /* For a segment that /dev/shm seems to have room for. */

@@ -52,6 +52,65 @@ def test_a_data_loader(elbowroom, mounts, method, strategy):
     assert LIFTED in job.stderr
 
 
+# torch's two ways of sharing a tensor: the name goes and the descriptor stays, or the other way round.
+TENSORS = """
+    def new_tensor(number):
+        name = f"/torch_{os.getpid()}_7_{number}"
+        fd = shm_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        os.ftruncate(fd, 8192)
+        os.pwrite(fd, b"%03d" % number, 8189)
+        return name, fd
+    def by_descriptor(number):
+        name, fd = new_tensor(number)
+        shm_unlink(name)
+        return fd
+    def by_name(number):
+        name, fd = new_tensor(number)
+        os.close(fd)
+        return name
+"""
+
+
+def test_tensors_that_lose_their_names_at_once_need_no_supervisor(elbowroom, mounts):
+    shm = mounts.shm("full")
+    source = """
+    fds = [by_descriptor(number) for number in range(100)]
+    print(sum(int(os.pread(fd, 3, 8189)) for fd in fds), any(map(os.get_inheritable, fds)))
+    """
+    job = elbowroom("run", "--", *script(TENSORS + source))
+    assert (job.stdout, names(shm)) == ("4950 False\n", []) and LIFTED in job.stderr, job
+    assert elbowroom.journal().last("shm")["lifts"] == 1
+
+
+def test_a_tensor_that_keeps_its_name_after_all_outlives_its_maker(elbowroom, mounts):
+    shm = mounts.shm("full")
+    source = """
+    if not os.fork():
+        by_descriptor(1), by_descriptor(2), by_name(3)
+        os._exit(0)
+    name = f"/torch_{os.wait()[0]}_7_3"
+    fd = shm_open(name, os.O_RDWR)
+    print(os.pread(fd, 3, 8189), oct(os.fstat(fd).st_mode))
+    shm_unlink(name)
+    """
+    job = elbowroom("run", "--", *script(TENSORS + source))
+    assert (job.stdout, names(shm)) == ("b'003' 0o100600\n", []), job
+
+
+def test_a_tensor_that_no_supervisor_takes_over_leaves_no_empty_file(elbowroom, mounts):
+    shm = mounts.shm("full")
+    source = """
+    by_descriptor(1), pause("ready")
+    print(error_of(shm_open, by_name(2), os.O_RDWR))
+    """
+    job = elbowroom.start("run", "--", *script(TENSORS + source), stdin=subprocess.PIPE).expect("ready")
+    os.kill(job.pid, signal.SIGKILL)
+    job.wait()
+    go_on(job)
+    wait_until(lambda: "ENOENT" in job.stdout, describe=lambda: job)
+    assert names(shm) == []
+
+
 @pytest.mark.slow
 def test_torchrun_with_a_summary_writer(elbowroom, mounts):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
