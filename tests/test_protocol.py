@@ -38,7 +38,7 @@ def constants_of(module, kind, *, but=()):
 
 ENUMS = {
     "order_kind": {kind.name: kind.value for kind in paging.OrderKind},
-    "event_kind": {kind.name: kind.value for kind in events.EventKind},
+    "event_kind": constants_of(events.EventKind, int),
     "event_flag": constants_of(events, int),
     "request_type": {kind.name: kind.value for kind in requests.RequestType},
     "request_flag": constants_of(requests, int, but=("PATH_MAX", "REQUEST_BYTES")),

@@ -1,13 +1,15 @@
 """What the preload library reports about files. The numbers match native/protocol.h."""
 
-from enum import IntEnum
 from typing import NamedTuple
 
 from elbowroom.protocol.c_struct import Int64, Struct, UInt8, UInt16, UInt64, c_struct
 
 
-class EventKind(IntEnum):
-    """READ, MISSING, UNLINK, READLINK and LINK are reported only for base names that the run has written."""
+class EventKind:
+    """What an event tells. READ, MISSING, UNLINK, READLINK and LINK come only for base names that the run has written.
+
+    These are plain numbers, since an enum's members take longer to look up, and each part does so for each event.
+    """
 
     WRITE = 1  # opened for writing; `path` has its symlinks resolved
     READ = 2  # opened for reading, or for update with data in it

@@ -212,7 +212,7 @@ class SharedState(Page):
             other = str(ring[split : split + other_bytes], _ENCODING, _ERRORS) if other_bytes else ""
             position += (split + other_bytes - at + _CELL_BYTES - 1) // _CELL_BYTES
             self.tail = position  # the job may now write over the event
-            yield Event(kind, flags, pid, device, inode, born_ns, path, other)
+            yield tuple.__new__(Event, (kind, flags, pid, device, inode, born_ns, path, other))  # twice as fast
 
     def _stamp_at(self, position: int) -> int:
         return self._stamps[position % _RING_CELLS * _CELL_BYTES // 8]

@@ -7,15 +7,16 @@ import socket
 import struct
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 _PACKET_BYTES = 1 << 17
 
 
-@dataclass(eq=False)
 class Client:
-    connection: socket.socket
-    pid: int
+    """One connection to the socket, and the process that made it."""
+
+    def __init__(self, connection: socket.socket, pid: int) -> None:
+        self.connection = connection
+        self.pid = pid
 
 
 class Server:

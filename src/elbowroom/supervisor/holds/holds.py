@@ -6,7 +6,6 @@ import contextlib
 import errno
 import math
 import time
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from elbowroom.diagnosis import hold_wording
@@ -40,26 +39,24 @@ _LISTED = 10  # rows of the largest files, when the user asks
 _SIGNAL_GRACE_S = 30.0  # what Slurm, Kubernetes and torchrun allow between TERM and KILL
 
 
-@dataclass
 class _Episode:
-    """From the first call that waits on a mount until the last one has gone on."""
+    """The time from the first call that waits on a mount until the last one has gone on."""
 
-    began: float
-    recorded: bool = False
-    announced: bool = False
-    ended: float | None = None
-    failed: bool = False
+    def __init__(self, began: float) -> None:
+        self.began = began
+        self.ended: float | None = None
+        self.recorded = self.announced = self.failed = False
 
 
-@dataclass
 class _Shortage:
     """A failure after giving up: what has to change before calls wait again."""
 
-    path: str
-    size_bytes: int
-    need_bytes: int
-    free_bytes: int
-    room_since: float | None = None
+    def __init__(self, request: requests.Request, free_bytes: int) -> None:
+        self.path = request.path
+        self.size_bytes = request.size_bytes
+        self.need_bytes = request.need_bytes
+        self.free_bytes = free_bytes
+        self.room_since: float | None = None
 
 
 class Holds(Part):
@@ -245,7 +242,7 @@ class Holds(Part):
                 self._note_given_up(give_up_reasons.INTERRUPTED)
             else:
                 self._note_timed_out(request.held_ms / 1000)
-            self._shortages[mount] = _Shortage(path, request.size_bytes, request.need_bytes, usable_bytes(sample))
+            self._shortages[mount] = _Shortage(request, usable_bytes(sample))
         if now - self._failed_paths.get(path, -math.inf) >= 1:
             if len(self._failed_paths) > 100:
                 self._failed_paths.clear()
@@ -321,7 +318,7 @@ class Holds(Part):
         self._abandoned_paths.clear()
 
     def on_event(self, event: Event) -> None:
-        if event.kind == EventKind.WRITE:
+        if self._abandoned_paths and event.kind == EventKind.WRITE:
             self._abandoned_paths.discard(event.path)
 
     def on_record(self, record: Record) -> None:
@@ -355,26 +352,32 @@ class Holds(Part):
             if hold.state in (HoldState.NEW, HoldState.RETRYING, HoldState.WAITING) and now >= hold.offer_at:
                 self._offer(hold)
         self._close_episodes(now - _SETTLE_S)
-        if self._given_up_at is not None and not self.waiting:
-            if self._shortages:
-                if all([self._room_is_back(mount, shortage, now) for mount, shortage in self._shortages.items()]):  # noqa: C419
-                    self.rearm()
-            elif now - self._given_up_at > _SIGNAL_GRACE_S:
-                self.rearm()
+        if self._may_rearm(now):
+            self.rearm()
         return 0.05 if self._episodes or self._given_up_at is not None else math.inf
+
+    def _may_rearm(self, now: float) -> bool:
+        if self._given_up_at is None or self.waiting:
+            return False
+        if not self._shortages:
+            return now - self._given_up_at > _SIGNAL_GRACE_S
+        # Every mount is asked, since each keeps the time from which it has had room.
+        have_room = [self._room_is_back(mount, shortage, now) for mount, shortage in self._shortages.items()]
+        return all(have_room)
 
     def _close_episodes(self, ended_before: float) -> None:
         for mount, episode in list(self._episodes.items()):
             if episode.ended is not None and (episode.failed or episode.ended <= ended_before):
                 del self._episodes[mount]
-                held_s = round(episode.ended - episode.began, 3)
-                if episode.failed:
-                    if episode.recorded:
-                        self.run.record({"k": "hold_end", "mount": mount, "held_s": held_s})
-                    continue
-                self.run.record({"k": "resume", "mount": mount, "held_s": held_s})
-                if episode.announced:
-                    self.run.say(f"{hold_wording.RESUMED} after {format_duration(held_s)}")
+                self._record_end(mount, episode, round(episode.ended - episode.began, 3))
+
+    def _record_end(self, mount: str, episode: _Episode, held_s: float) -> None:
+        if not episode.failed:
+            self.run.record({"k": "resume", "mount": mount, "held_s": held_s})
+            if episode.announced:
+                self.run.say(f"{hold_wording.RESUMED} after {format_duration(held_s)}")
+        elif episode.recorded:
+            self.run.record({"k": "hold_end", "mount": mount, "held_s": held_s})
 
     def _room_is_back(self, mount: str, shortage: _Shortage, now: float) -> bool:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import os
+from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 from elbowroom.protocol.events import Event, EventKind
@@ -21,17 +22,19 @@ _DRIFT_BYTES = 4 * KIB  # a header may get shorter
 
 
 class ExpectedSizes(Part):
+    """Keeps the sizes of the latest saves' files, by the names under which they were opened."""
+
     def __init__(self, run: Run, saves: Saves) -> None:
         self._run = run
         self._saves = saves
-        self._opened_as: dict[int, str] = {}  # by inode, since a save is often written under another name
+        self._opened_as: OrderedDict[int, str] = OrderedDict()  # by inode, since a save is often renamed
         self._sizes: dict[int, list[int]] = {}  # by the digest of that name
 
     def on_event(self, event: Event) -> None:
-        if event.kind == EventKind.WRITE:
+        if event.kind == EventKind.WRITE and self._run.files.get(event.path):
             self._opened_as[event.inode] = event.path
             if len(self._opened_as) > _REMEMBERED_NAMES:
-                del self._opened_as[next(iter(self._opened_as))]
+                self._opened_as.popitem(last=False)
 
     def on_record(self, record: Record) -> None:
         if record["k"] != "save" or not (member := self._saves.recorded_member(record)):

@@ -6,8 +6,6 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,6 +14,7 @@ from elbowroom.checkpoints.contents import contents_of
 from elbowroom.checkpoints.formats import is_intact, read_file
 from elbowroom.checkpoints.model import Contents
 from elbowroom.limits.procfs import OpenFile, open_files
+from elbowroom.supervisor.core.batches import look_in_batches
 from elbowroom.text import is_within
 
 if TYPE_CHECKING:
@@ -23,22 +22,29 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.mounts import Mounts
 
 _OUTLIVED_S = 60.0  # a launcher ends the job within 30 s of losing a rank
-_LOOK_S, _LOOKS_AT_ONCE = 0.25, 1000
+_NO_CONTENTS = Contents()
 
 
-@dataclass(slots=True)
 class _Closing:
-    opened_at: float
-    size: int
-    mtime_ns: int
-    written_at: float
-    seen_at: float
-    is_doubtful: bool
-    is_broken: bool = False
+    """A file as it was when it was first found closed."""
+
+    is_doubtful = False
+    is_broken = False
     contents: Contents | None = None  # once they were looked at
+
+    def __init__(self, file: WrittenFile, status: os.stat_result, now: float) -> None:
+        self.opened_at = file.opened_at
+        self.size = status.st_size
+        self.mtime_ns = status.st_mtime_ns
+        self.seen_at = now
+        # A file server has a clock of its own, and a copy may keep the time of its original.
+        is_plausible = file.opened_at - 2 <= status.st_mtime <= now + 1
+        self.written_at = status.st_mtime if is_plausible else file.changed_at
 
 
 class FinishedWrites:
+    """Remembers which files were found closed, and whether they seemed whole."""
+
     def __init__(self, mounts: Mounts) -> None:
         self._mounts = mounts
         self.is_waiting = False  # for something that no event will announce
@@ -46,30 +52,37 @@ class FinishedWrites:
         self._whole_sizes: dict[str, int] = {}  # by path: what a file that is overwritten came to last time
 
     def describe(self, files: list[WrittenFile]) -> list[SeenFile]:
+        self.update(files)
+        now = time.time()
+        seen = [self._describe(file, now) for file in files]
+        self.is_waiting = len(self._closed) < len(files) or any(file.is_doubtful for file in seen)
+        return seen
+
+    def update(self, files: list[WrittenFile]) -> None:
+        """Looks at the files that are new or have changed, and forgets all that are not among `files`."""
         earlier, self._closed = self._closed, {}
-        now, seen = time.time(), []
         changed: dict[tuple[str, int], list[WrittenFile]] = {}  # by mount and writer
         for file in files:
             closing = earlier.get(file)
-            if not closing or closing.opened_at != file.opened_at or file.mtime_ns > closing.mtime_ns:
-                if closing and not closing.is_doubtful and not closing.is_broken:
-                    self._whole_sizes[file.path] = closing.size
-                earlier.pop(file, None)
-                changed.setdefault((file.mount, file.pid), []).append(file)
-        for (mount, pid), group in changed.items():
-            earlier.update(self._look_at(mount, group, _open_for_writing(pid), now))
-        for file in files:
-            closing = earlier.get(file)
-            if closing:
+            if closing and closing.opened_at == file.opened_at and file.mtime_ns <= closing.mtime_ns:
                 self._closed[file] = closing
-                closing.is_doubtful &= now - closing.seen_at < _OUTLIVED_S
-                is_finished = not (file.cut_short or file.lost_data or file.is_unconfirmed or closing.is_broken)
-                facts = (closing.size, closing.written_at, is_finished, closing.is_doubtful)
-                seen.append(SeenFile(file.path, *facts, file.pid, closing.contents or Contents()))
-            else:
-                seen.append(SeenFile(file.path, file.size, file.changed_at, is_finished=False, writer=file.pid))
-        self.is_waiting = len(self._closed) < len(files) or any(file.is_doubtful for file in seen)
-        return seen
+                continue
+            if closing and not closing.is_doubtful and not closing.is_broken:
+                self._whole_sizes[file.path] = closing.size
+            changed.setdefault((file.mount, file.pid), []).append(file)
+        for (mount, pid), group in changed.items():
+            self._find_closed(mount, group, _open_for_writing(pid))
+
+    def _describe(self, file: WrittenFile, now: float) -> SeenFile:
+        closing = self._closed.get(file)
+        if not closing:
+            return SeenFile(file.path, file.size, file.changed_at, is_finished=False, writer=file.pid)
+        closing.is_doubtful &= now - closing.seen_at < _OUTLIVED_S
+        is_finished = not (file.cut_short or file.lost_data or file.is_unconfirmed or closing.is_broken)
+        contents = closing.contents or _NO_CONTENTS
+        return SeenFile(
+            file.path, closing.size, closing.written_at, is_finished, closing.is_doubtful, file.pid, contents
+        )
 
     def look_inside(self, file: WrittenFile) -> bool:
         """For a save whose name leaves a doubt. Whether this has shown something new."""
@@ -81,26 +94,16 @@ class FinishedWrites:
             closing.contents = self._mounts.call(file.mount, lambda: contents_of(read_file(file.path).pickled))
         return any(closing.contents)
 
-    def _look_at(
-        self, mount: str, files: list[WrittenFile], writing: list[OpenFile] | None, now: float
-    ) -> Iterator[tuple[WrittenFile, _Closing]]:
-        """Those that are closed. Many share a call, since handing one to the mount's thread costs more than a stat."""
-        done = 0
-        while some := files[done : done + _LOOKS_AT_ONCE]:
-            whole_sizes = [math.inf if writing is None else self._whole_sizes.get(file.path, 0) for file in some]
-            try:
-                looks = self._mounts.call(mount, partial(_looks, some, whole_sizes, writing or []))
-            except OSError:
-                return
-            done += len(looks)
-            for file, whole_size, (status, intact) in zip(some, whole_sizes, looks, strict=False):
-                if status:
-                    # A file server has a clock of its own, and a copy may keep the time of its original.
-                    at = status.st_mtime if file.opened_at - 2 <= status.st_mtime <= now + 1 else file.changed_at
-                    closing = _Closing(file.opened_at, status.st_size, status.st_mtime_ns, at, now, is_doubtful=False)
-                    if status.st_size < whole_size:
-                        self._judge(file, closing, intact, trust_format=True)
-                    yield file, closing
+    def _find_closed(self, mount: str, files: list[WrittenFile], writing: list[OpenFile] | None) -> None:
+        """`writing` is None when the writer has ended, which may have cut any of its files short."""
+        now = time.time()
+        sized = [(file, math.inf if writing is None else self._whole_sizes.get(file.path, 0)) for file in files]
+        looks = look_in_batches(self._mounts, mount, partial(_look, writing or []), sized)
+        for (file, whole_size), (status, intact) in zip(sized, looks, strict=False):
+            if status:
+                closing = self._closed[file] = _Closing(file, status, now)
+                if status.st_size < whole_size:
+                    self._judge(file, closing, intact, trust_format=True)
 
     def _doubt(self, file: WrittenFile, closing: _Closing, *, trust_format: bool) -> None:
         intact = None
@@ -136,21 +139,15 @@ def _open_for_writing(pid: int) -> list[OpenFile] | None:
     return None
 
 
-def _looks(
-    files: list[WrittenFile], whole_sizes: list[float], writing: list[OpenFile]
-) -> list[tuple[os.stat_result | None, bool | None]]:
-    """The status of each if closed, and whether one under its whole size is intact. As many as a short while allows."""
-    looks = []
-    deadline = time.monotonic() + _LOOK_S
-    for file, whole_size in zip(files, whole_sizes, strict=True):
-        status = intact = None
-        with contextlib.suppress(OSError):
-            if (status := _status_if_closed(file, writing)) and status.st_size < whole_size:
-                intact = is_intact(file.path)
-        looks.append((status, intact))
-        if time.monotonic() > deadline:
-            break
-    return looks
+def _look(writing: list[OpenFile], sized: tuple[WrittenFile, float]) -> tuple[os.stat_result | None, bool | None]:
+    """The file's status if it is closed, and whether it is intact if it is under its whole size."""
+    file, whole_size = sized
+    status = None
+    try:
+        status = _status_if_closed(file, writing)
+        return status, is_intact(file.path) if status and status.st_size < whole_size else None
+    except OSError:
+        return status, None
 
 
 def _status_if_closed(file: WrittenFile, writing: list[OpenFile]) -> os.stat_result | None:

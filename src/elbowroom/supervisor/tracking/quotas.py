@@ -7,9 +7,8 @@ import math
 import os
 import threading
 import time
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from elbowroom.limits.mounts import Mount, read_mounts
 from elbowroom.protocol.shared_state import UNLIMITED
@@ -25,8 +24,9 @@ _OTHERS_BYTES_PER_S = 100 * MIB  # what the user's other jobs are taken to write
 _DRIFT = 64  # this run's files may change by this part of what is left
 
 
-@dataclass(frozen=True)
-class _Reading:
+class _Reading(NamedTuple):
+    """A mount's quota at one time, and what the run had written there by then."""
+
     quota: Quota | None
     at: float
     run_bytes: int
@@ -34,7 +34,7 @@ class _Reading:
 
 
 class Quotas:
-    """Service thread only."""
+    """The latest reading of each mount's quota. Service thread only."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

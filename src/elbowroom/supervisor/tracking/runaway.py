@@ -8,7 +8,6 @@ import os
 import stat
 import time
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,22 +33,28 @@ _DATABASE_SUFFIXES = (".h5", ".hdf5", ".nc", ".db", ".sqlite", ".sqlite3", ".mdb
 
 
 class _Look(NamedTuple):
+    """How far a process has read in a file that it also writes."""
+
     reader: int  # its descriptor
     read_bytes: int
     size_bytes: int
 
 
-@dataclass
 class _Suspect:
-    mount: str
-    first: _Look | None = None
-    last: _Look | None = None
-    steps: int = 0
-    stood_still: bool = False  # the file grew and the reader did not follow
-    is_named: bool = False
+    """What successive looks have shown of one process and one file."""
+
+    def __init__(self, mount: str) -> None:
+        self.mount = mount
+        self.first: _Look | None = None
+        self.last: _Look | None = None
+        self.steps = 0
+        self.stood_still = False  # the file grew and the reader did not follow
+        self.is_named = False
 
 
 class Runaways(Part):
+    """Names the files that grow because their writer reads them, so that no room is made for those."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self._suspects: dict[tuple[int, str], _Suspect] = {}  # by process and path
@@ -61,13 +66,14 @@ class Runaways(Part):
     def on_event(self, event: Event) -> None:
         if self._ending and event.kind == EventKind.WRITE:
             self._ending.discard((event.pid, event.path))
+        file = self.run.files.get(event.path)
+        if not file or not file.read_back or file.pid != event.pid:
+            return
         if event.kind in (EventKind.READ, EventKind.WRITE) and len(self._suspects) < _MOST_SUSPECTS:
-            file = self.run.files.get(event.path)
-            if file and file.read_back and file.pid == event.pid:
-                path = file.stand_in.data_path if file.stand_in else event.path
-                mount = self.run.mounts.holding(path).point if file.stand_in else file.mount
-                self._suspects.setdefault((event.pid, path), _Suspect(mount))
-                self.run.loop.tick_soon(self, _SAMPLE_S)
+            path = file.stand_in.data_path if file.stand_in else event.path
+            mount = self.run.mounts.holding(path).point if file.stand_in else file.mount
+            self._suspects.setdefault((event.pid, path), _Suspect(mount))
+            self.run.loop.tick_soon(self, _SAMPLE_S)
 
     def tick(self, now: float) -> float:
         for key in list(self._suspects):
@@ -119,21 +125,24 @@ class Runaways(Part):
                 self._ending.add((pid, path))
             return False
         _follow(suspect, look)
-        # It has read what was written after it was first seen reading, and keeps going.
-        is_chasing = suspect.steps >= _STEPS and look.read_bytes > (suspect.first or look).size_bytes
-        if not is_stopped:
-            is_runaway = is_chasing and look.size_bytes >= _WARN_BYTES
-        else:
-            is_close = look.read_bytes >= look.size_bytes * 2 / 3 and look.size_bytes >= MIB
-            is_copying = look.read_bytes > _HEADER_BYTES and (
-                is_close or self.run.loop.on_mount(suspect.mount, partial(_echoes, pid, look))
-            )
-            is_runaway = is_chasing or (is_copying and not suspect.stood_still)
-        is_news = is_runaway and not suspect.is_named
-        if is_news and not self.run.loop.on_mount(suspect.mount, partial(_is_database, pid, path, look)):
+        if suspect.is_named or not self._is_runaway(pid, suspect, look, is_stopped=is_stopped):
+            return suspect.is_named
+        if not self.run.loop.on_mount(suspect.mount, partial(_is_database, pid, path, look)):
             suspect.is_named = True
             self._name(pid, path, suspect.mount, look)
         return suspect.is_named
+
+    def _is_runaway(self, pid: int, suspect: _Suspect, look: _Look, *, is_stopped: bool) -> bool:
+        # A chasing reader has read what was written after it was first seen reading, and keeps going.
+        is_chasing = suspect.steps >= _STEPS and look.read_bytes > (suspect.first or look).size_bytes
+        if not is_stopped:
+            return is_chasing and look.size_bytes >= _WARN_BYTES
+        if is_chasing:
+            return True
+        if suspect.stood_still or look.read_bytes <= _HEADER_BYTES:
+            return False
+        is_close_behind = look.read_bytes >= look.size_bytes * 2 / 3 and look.size_bytes >= MIB
+        return is_close_behind or self.run.loop.on_mount(suspect.mount, partial(_echoes, pid, look))
 
     def _name(self, pid: int, path: str, mount: str, look: _Look) -> None:
         if (pid, path) not in self._named:

@@ -7,9 +7,9 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, cast
 
 from elbowroom.limits.mounts import usable_bytes, usable_inodes
@@ -42,22 +42,29 @@ _LISTED_ROOTS = 16
 _RECORDED_AT_ONCE = 16  # of a burst, since each record has to sum up the mount
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 
+# When a save came or went, and a function that counts it and returns its record.
+_Change = tuple[float, Callable[[], "SaveRecord | DropRecord"]]
 
-@dataclass
+
 class _Recorded:
-    mount: str
-    count: int = 0
-    members: dict[tuple[int, ...], Checkpoint] = field(default_factory=dict)  # recorded as saved, and still there
-    file: WrittenFile | None = None
+    """What the journal has been told of one series."""
+
+    def __init__(self, mount: str) -> None:
+        self.mount = mount
+        self.count = 0
+        self.members: dict[tuple[int, ...], Checkpoint] = {}  # recorded as saved, and still there
+        self.file: WrittenFile | None = None  # the largest of the latest save
 
 
 class Saves(Part):
+    """Recognises series of checkpoints among the run's files, and tells the journal of their changes."""
+
     def __init__(self, run: Run, disks: Disks) -> None:
         self.run = run
         self._disks = disks
         self.newest: str | None = None  # the path in the latest `checkpoint` record
         self._finished_writes: FinishedWrites | None = None
-        self._sorted: dict[WrittenFile, str] = {}  # files that are no checkpoints, with the path that said so
+        self._sorted: dict[WrittenFile, tuple[str, bool]] = {}  # a path, and whether it may be a checkpoint's
         self._seen: list[SeenFile] = []
         self._series: list[Series] = []
         self._version = 0
@@ -70,6 +77,7 @@ class Saves(Part):
         self._journal_names_one = False
         self._left_at: dict[str, float] = {}  # when the job removed each path of a recorded member; 0 if it has not
         self._rest_until = 0.0
+        self._is_prompted = False  # an event has brought the next tick forward
         self._thinned: set[str] = set()  # the paths of members
 
     @cached_property
@@ -77,6 +85,12 @@ class Saves(Part):
         from elbowroom.checkpoints.globs import Globs
 
         return Globs()
+
+    @cached_property
+    def _may_be_checkpoint(self) -> Callable[[str], bool]:
+        from elbowroom.checkpoints import may_be_checkpoint
+
+        return may_be_checkpoint
 
     @cached_property
     def _rotations(self) -> Rotations:
@@ -120,9 +134,11 @@ class Saves(Part):
     def _candidates(self) -> list[WrittenFile]:
         known, self._sorted, candidates = self._sorted, {}, []
         for file in self.run.files.all():
-            if known.get(file) is file.path or not self._may_be_saved(file.path):
-                self._sorted[file] = file.path
-            else:
+            verdict = known.get(file)
+            if not verdict or verdict[0] is not file.path:
+                verdict = (file.path, self._may_be_saved(file.path))
+            self._sorted[file] = verdict
+            if verdict[1]:
                 candidates.append(file)
         return candidates
 
@@ -152,9 +168,7 @@ class Saves(Part):
             self._set_aside_data(candidates, settled_before)
 
     def _may_be_saved(self, path: str) -> bool:
-        from elbowroom.checkpoints import may_be_checkpoint
-
-        return may_be_checkpoint(path) or bool(self._named.save_holding(path))
+        return self._may_be_checkpoint(path) or bool(self._named.save_holding(path))
 
     def _look_inside(self, found: list[Series]) -> bool:
         """Where names leave a doubt, the oldest files may settle it. Whether one has shown something new."""
@@ -165,6 +179,8 @@ class Saves(Part):
 
     def _as_the_run_knows(self, series: Series) -> Series:
         """With what no name or size shows: how the weights move, what `--thin` has done, and how the job rotates."""
+        from dataclasses import replace
+
         series = self._drift.settled(series)
         members = tuple(replace(m, is_whole=False) if m.path in self._thinned else m for m in series.members)
         own = [member for member in members if member.is_the_jobs]
@@ -173,6 +189,8 @@ class Saves(Part):
 
     def _without_foreign(self, all_series: list[Series]) -> list[Series]:
         """The journal tells of this run's saves, not of those that `--checkpoints` has only named."""
+        from dataclasses import replace
+
         found = []
         for series in all_series:
             if series.is_named:
@@ -187,7 +205,7 @@ class Saves(Part):
         used = {file.path for series in self._series for member in series.members for file in member.files}
         unused = [file for file in candidates if file.path not in used and file.changed_at < settled_before]
         if len(unused) > _MOST_UNPLACED:
-            self._sorted |= {file: file.path for file in unused}
+            self._sorted |= {file: (file.path, False) for file in unused}
 
     @property
     def _is_waiting(self) -> bool:
@@ -198,25 +216,31 @@ class Saves(Part):
         )
 
     def on_event(self, event: Event) -> None:
-        if event.kind not in (EventKind.WRITE, EventKind.UNLINK, EventKind.RENAME, EventKind.LINK):
-            return
-        if event.kind == EventKind.LINK:
-            self._follow_link(event)
-        elif event.kind != EventKind.WRITE:
+        kind = event.kind
+        if kind == EventKind.WRITE:
+            if self._thinned:  # a run that has gone back may write the same save anew
+                self._thinned = {root for root in self._thinned if not is_within(event.path, root)}
+        elif kind in (EventKind.UNLINK, EventKind.RENAME):
             self._rotations.removed(event.path, self._named)
-        elif self._thinned:  # a run that has gone back may write the same save anew
-            self._thinned = {root for root in self._thinned if not is_within(event.path, root)}
-        if event.kind in (EventKind.UNLINK, EventKind.RENAME) and event.path in self._left_at:
-            self._left_at[event.path] = time.time()
-        if any(is_within(event.path, root) for root in self._newest_roots):
-            self._rest_until = 0.0  # the journal must not go on naming a file that is being overwritten
-        self.run.loop.tick_soon(self, max(_BUSY_S / 2, self._rest_until - time.monotonic()))
+            if event.path in self._left_at:
+                self._left_at[event.path] = time.time()
+        elif kind == EventKind.LINK:
+            self._follow_link(event)
+        else:
+            return
+        for root in self._newest_roots:
+            if self._rest_until and is_within(event.path, root):
+                self._rest_until = 0.0  # the journal must not go on naming a file that is being overwritten
+                self._is_prompted = False
+        if not self._is_prompted:
+            self._is_prompted = True
+            self.run.loop.tick_soon(self, max(_BUSY_S / 2, self._rest_until - time.monotonic()))
 
     def _follow_link(self, event: Event) -> None:
         """timm writes `last.pth.tar`, and gives that file its numbered name by a hard link."""
         file = self.run.files.get(event.path)
         if file and not file.stand_in and self._may_be_saved(event.other) and _is_numbered_anew(event):
-            self.run.files.add(replace(file, path=event.other, replaced=False))
+            self.run.files.add_second_name(file, event.other)
 
     def on_record(self, record: Record) -> None:
         if record["k"] == "remedy" and record["action"] == "thin":
@@ -227,7 +251,10 @@ class Saves(Part):
     def tick(self, now: float) -> float:
         began = time.thread_time()
         is_first = self._finished_writes is None  # pays for the imports
-        self._publish()
+        try:
+            self._publish()
+        finally:
+            self._is_prompted = False
         rest_s = 0.0 if is_first else max(0.0, time.thread_time() - began - _FREE_WORK_S) * _REST_PER_WORK
         self._rest_until = now + min(rest_s, 60.0)
         is_busy = self._is_waiting and any(file.written_at > time.time() - _SETTLE_S for file in self._seen)
@@ -235,7 +262,7 @@ class Saves(Part):
 
     def finish(self, end: JobEnd) -> None:
         if self._may_have_changed:
-            self._writes().describe(self._candidates())  # how the job ended bears on the files that it had closed
+            self._writes().update(self._candidates())  # how the job ended bears on the files that it had closed
         if self._finished_writes and end.failed:
             was_interrupted = end.signal in _INTERRUPTS or (end.code or 0) - 128 in _INTERRUPTS
             if end.signal != signal.SIGKILL:  # which closes nothing while the writer still looks alive
@@ -276,13 +303,28 @@ class Saves(Part):
 
     def _record_changes(self, all_series: list[Series]) -> None:
         """In the order in which they happened: a job that deletes before it saves needs room for one save less."""
-        changes: list[tuple[float, Callable[[], SaveRecord | DropRecord]]] = []
+        changes = sorted([*self._drops(all_series), *self._new_saves(all_series)], key=lambda change: change[0])
+        if not changes:
+            return
+        self.run.files.refresh()
+        members = (member for series in self._published for member in series.members)
+        in_series = [file for member in members for file in files_of(member, self.run.files)]
+        for position, (_, apply) in enumerate(changes):
+            record = apply()
+            if position >= len(changes) - _RECORDED_AT_ONCE:
+                self.run.record(cast("SaveRecord | DropRecord", record | self._room(record["mount"], in_series)))
+        members = (member for recorded in self._recorded.values() for member in recorded.members.values())
+        self._left_at = {path: self._left_at.get(path, 0.0) for member in members for path in _paths(member)}
+
+    def _drops(self, all_series: list[Series]) -> Iterator[_Change]:
         present = {series.pattern: {member.step for member in series.members} for series in all_series}
         for pattern, recorded in self._recorded.items():
             gone = [m for step, m in recorded.members.items() if step and step not in present.get(pattern, ())]
             if gone:
                 times = [self._left_at.get(path, 0.0) for member in gone for path in _paths(member)]
-                changes.append((max(times) or math.inf, partial(self._count_drop, pattern, gone, any(times))))
+                yield max(times) or math.inf, partial(self._count_drop, pattern, gone, any(times))
+
+    def _new_saves(self, all_series: list[Series]) -> Iterator[_Change]:
         for series in all_series:
             if series.is_numbered and series.pattern in self._recorded:
                 known = self._recorded[series.pattern].members  # a first save may have been recorded between its files
@@ -290,20 +332,9 @@ class Saves(Part):
             unrecorded = self._unrecorded(series)
             certain = bool(unrecorded) and self._may_be_pruned(series)  # once, since it goes through all members
             for member in unrecorded:
-                files = [file for seen in member.files if (file := self.run.files.get(seen.path))]
-                if files:
-                    largest = max(files, key=lambda file: file.size)
-                    changes.append((largest.opened_at, partial(self._count_save, member, series, largest, certain)))
-        if changes:
-            self.run.files.refresh()
-            members = (member for series in self._published for member in series.members)
-            in_series = [file for member in members for file in files_of(member, self.run.files)]
-            for position, (_, apply) in enumerate(sorted(changes, key=lambda change: change[0])):
-                record = apply()
-                if position >= len(changes) - _RECORDED_AT_ONCE:
-                    self.run.record(cast("SaveRecord | DropRecord", record | self._room(record["mount"], in_series)))
-            members = (member for recorded in self._recorded.values() for member in recorded.members.values())
-            self._left_at = {path: self._left_at.get(path, 0.0) for member in members for path in _paths(member)}
+                largest = max(files_of(member, self.run.files), key=attrgetter("size"), default=None)
+                if largest:
+                    yield largest.opened_at, partial(self._count_save, member, series, largest, certain)
 
     def _count_drop(self, pattern: str, gone: list[Checkpoint], by_job: bool) -> DropRecord:
         recorded = self._recorded[pattern]
