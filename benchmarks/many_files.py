@@ -31,8 +31,10 @@ RENAMES = """
 """
 
 CREATION = """
+    import os
+    os.mkdir("samples")
     for number in range(100_000):
-        with open(f"sample{number}.json", "w") as file:
+        with open(f"samples/sample{number}.json", "w") as file:
             file.write("{}")
 """
 
@@ -61,7 +63,7 @@ def ext4(mounts):
 
 def renames():
     output, ended, _, _ = measure([*GUARD, *python(RENAMES)], tmpfs)
-    print(f"5,000 folder renames beside 15,000 files: exits {ended - float(output):.2f} s after the job; target 1 s")
+    print(f"5,000 folder renames beside 15,000 files: exits {ended - float(output):.2f} s after the job; target 0.5 s")
 
 
 def creation():
@@ -71,7 +73,7 @@ def creation():
         bare_s = statistics.median(bare[1] for bare, _ in pairs)
         print(
             f"creating 100,000 files on {disk.__name__} (bare: {bare_s:.1f} s of CPU): {cpu:.2f}x the CPU, "
-            f"the supervisor's included, and {wall:.2f}x the time; target 1.5x"
+            f"the supervisor's included, and {wall:.2f}x the time; target 1.3x"
         )
 
 

@@ -1,6 +1,6 @@
 """What `elbowroom run` costs, beside the bare job and con-duct. Needs torch, con-duct, a C compiler and private mounts.
 
-    python benchmarks/overhead.py [training|writes|startup|idle|resume]...
+    python benchmarks/overhead.py [training|writes|programs|startup|idle|resume]...
 
 The contenders take turns, in an order that rotates, so that they meet the same noise. `training` takes ten minutes.
 """
@@ -70,11 +70,11 @@ def wall_time(command):
     return time.perf_counter() - began
 
 
-def in_turns(measure, command, rounds):
-    names, results = list(PREFIXES), {name: [] for name in PREFIXES}
+def in_turns(measure, command, rounds, prefixes=PREFIXES):
+    names, results = list(prefixes), {name: [] for name in prefixes}
     for turn in range(rounds):
         for name in names[turn % 3 :] + names[: turn % 3]:
-            results[name].append(measure([*PREFIXES[name], *command]))
+            results[name].append(measure([*prefixes[name], *command]))
     return results
 
 
@@ -82,7 +82,7 @@ def ratios(results):
     def paired(name):
         return statistics.median(ours / bare for ours, bare in zip(results[name], results["bare"], strict=True))
 
-    return f"elbowroom {paired('elbowroom'):.3f}x, duct {paired('duct'):.3f}x"
+    return ", ".join(f"{name} {paired(name):.3f}x" for name in results if name != "bare")
 
 
 def training(mounts):
@@ -96,7 +96,18 @@ def writes(mounts):
     subprocess.run(["cc", "-O2", "-xc", "-", "-o", "writes"], input=WRITES, text=True, check=True)
     results = in_turns(lambda command: float(output_of(command)), ["./writes"], 45)
     each_ns = statistics.median(results["bare"]) / 500_000 * 1e9
-    print(f"1-byte writes from C to tmpfs (bare: {each_ns:.0f} ns each): {ratios(results)}; target 1.05x")
+    print(f"1-byte writes from C to tmpfs (bare: {each_ns:.0f} ns each): {ratios(results)}; target 1.02x")
+
+
+def programs(mounts):
+    """A library with nothing in it shows what any preload library costs."""
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", "empty.so"], input="int nothing;", text=True, check=True)
+    prefixes = {"bare": [], "elbowroom": PREFIXES["elbowroom"], "empty": ["env", "LD_PRELOAD=./empty.so"]}
+    for program in ("/bin/true", "date"):
+        loop = f"TIMEFORMAT=%R; {{ time for i in {{1..2000}}; do {program} > /dev/null; done; }} 2>&1"
+        results = in_turns(lambda command: float(output_of(command)), ["bash", "-c", loop], 6, prefixes)
+        bare_s = statistics.median(results["bare"])
+        print(f"a shell loop of 2,000 times {program} (bare: {bare_s:.1f} s): {ratios(results)}; target 1.1x")
 
 
 def startup(mounts):
@@ -146,7 +157,7 @@ if __name__ == "__main__":
         os.environ["ELBOWROOM_HOME"] = f"{scratch}/home"
         os.chdir(private.tmpfs("2g"))
         try:
-            for benchmark in (startup, writes, idle, resume, training):
+            for benchmark in (startup, writes, programs, idle, resume, training):
                 if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
                     benchmark(private)
         finally:

@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <stdint.h>
 
-#define PROTOCOL_VERSION 6
+#define PROTOCOL_VERSION 7
 
 #define NAME_SLOTS (1 << 18)
 #define CELL_BYTES 128
@@ -98,9 +98,10 @@ struct page {
     int64_t shm_left_until_ms;
     int64_t shm_promised_bytes; /* all that segments were ever sized to without taking their pages */
     int64_t shm_settled_bytes;  /* how much of that the supervisor has found touched or gone */
+    int64_t name_changes;       /* the job's renames and new symlinks so far */
     struct quota quotas[QUOTA_SLOTS];
     int32_t flush_locks[FLUSH_LOCKS];
-    char padding[4096 - 28 * 8 - FLUSH_LOCKS * 4 - QUOTA_SLOTS * 16 - LINK_TEXT_BYTES - 64];
+    char padding[4096 - 29 * 8 - FLUSH_LOCKS * 4 - QUOTA_SLOTS * 16 - LINK_TEXT_BYTES - 64];
     char link_prefix[LINK_TEXT_BYTES]; /* how this supervisor's links begin; empty until there is one */
     char socket_name[64];
     struct segment segment_slots[SEGMENT_SLOTS];

@@ -1,6 +1,7 @@
 #include "core/events.h"
 
 #include "core/descriptors.h"
+#include "core/new_paths.h"
 
 static uint8_t *name_slot(struct page *page, const char *path)
 {
@@ -71,6 +72,9 @@ void post_event(enum event_kind kind, int flags, const struct file_stat *file_st
     if (!page || sandbox.has_other_paths || is_bytecode_cache(path)) {
         return;
     }
+    if (kind == EVENT_RENAME || kind == EVENT_SYMLINK) {
+        ADD(page->name_changes, 1);
+    }
     int64_t pid = outer_pid(); /* before a cell is taken, since it may have to be asked for */
     size_t path_bytes = strnlen(path, PATH_MAX);
     size_t other_bytes = strnlen(other, PATH_MAX);
@@ -136,18 +140,27 @@ SLOW_PATH void report_pair(enum event_kind kind, int flags, int from_folder, con
 }
 
 /* Returns whether the file has data in it. */
-static SLOW_PATH bool report_write(int fd, int open_flags, bool was_new)
+static SLOW_PATH bool report_write(struct page *page, int fd, const char *plain_name, int open_flags, bool was_new)
 {
-    struct file_stat file_stat;
-    PATH_BUFFER(path);
-    if (look_up_kind(fd, &file_stat) != KIND_OTHER && file_stat.links > 0 && path_of_fd(fd, path)) {
-        watch_name(path);
-        int flags = file_stat.size > 0 ? 0 : EVENT_EMPTY | (was_new ? EVENT_NEW_NAME : 0);
-        post_event(EVENT_WRITE, flags | ((open_flags & O_ACCMODE) == O_RDWR ? EVENT_MAPPABLE : 0), &file_stat, path,
-                   "");
-        return file_stat.size > 0;
+    struct file_stat file;
+    enum file_kind kind = look_up_kind(fd, &file);
+    if (kind == KIND_OTHER || file.links == 0) {
+        return false;
     }
-    return false;
+    PATH_BUFFER(path);
+    /* On other filesystems, a file's times may be coarse, or go by a server's clock. */
+    bool has_path =
+        plain_name && kind == KIND_LOCAL ? path_of_new_file(page, fd, plain_name, &file, path) : path_of_fd(fd, path);
+    if (!has_path) {
+        return false;
+    }
+    watch_name(path);
+    int flags = (open_flags & O_ACCMODE) == O_RDWR ? EVENT_MAPPABLE : 0;
+    if (file.size == 0) {
+        flags |= was_new ? EVENT_EMPTY | EVENT_NEW_NAME : EVENT_EMPTY;
+    }
+    post_event(EVENT_WRITE, flags, &file, path, "");
+    return file.size > 0;
 }
 
 /* A read through a link such as latest.pt counts for the link and for the file behind it. */
@@ -161,16 +174,18 @@ static SLOW_PATH void report_read(int fd, int folder, const char *name)
     }
 }
 
-void report_open(int fd, int folder, const char *name, int open_flags, bool was_new)
+void report_open(int fd, int folder, const char *name, int open_flags, enum novelty novelty)
 {
     int saved = errno;
     hint_kind(fd, KIND_UNKNOWN);
-    if (!guard_page() || open_flags & (O_PATH | O_DIRECTORY)) {
+    struct page *page = guard_page();
+    if (!page || open_flags & (O_PATH | O_DIRECTORY)) {
         return;
     }
     bool may_read = (open_flags & O_ACCMODE) != O_WRONLY;
-    if ((open_flags & O_ACCMODE) != O_RDONLY || was_new) {
-        may_read &= report_write(fd, open_flags, was_new);
+    if ((open_flags & O_ACCMODE) != O_RDONLY || novelty != OLD_FILE) {
+        const char *plain_name = novelty == NEW_NAME && folder == AT_FDCWD ? name : NULL;
+        may_read &= report_write(page, fd, plain_name, open_flags, novelty != OLD_FILE);
     }
     if (may_read && is_watched(name)) {
         report_read(fd, folder, name);

@@ -15,7 +15,14 @@ void post_event(enum event_kind kind, int flags, const struct file_stat *file_st
 void report_name(enum event_kind kind, int flags, int folder, const char *name, const char *other);
 void report_pair(enum event_kind kind, int flags, int from_folder, const char *from, int to_folder, const char *to);
 
-/* After a successful open. `was_new`: nothing had that name just before. */
-void report_open(int fd, int folder, const char *name, int open_flags, bool was_new);
+/* What a name led to just before it was opened. */
+enum novelty {
+    OLD_FILE,
+    NEW_NAME,        /* nothing had that name */
+    NEW_BEHIND_LINK, /* a symlink had, which led nowhere */
+};
+
+/* After a successful open. */
+void report_open(int fd, int folder, const char *name, int open_flags, enum novelty novelty);
 
 #endif

@@ -29,9 +29,19 @@ struct opening {
     FILE *stream;
 };
 
-static bool will_create(const struct opening *opening)
+static enum novelty novelty_of(const struct opening *opening)
 {
-    return opening->flags & O_CREAT && (opening->flags & O_EXCL || !name_exists(opening->folder, opening->path));
+    char first_letter;
+    if (!(opening->flags & O_CREAT)) {
+        return OLD_FILE;
+    }
+    if (opening->flags & O_EXCL) {
+        return NEW_NAME;
+    }
+    if (sys_readlink(opening->folder, opening->path, &first_letter, 1) < 0) {
+        return errno == ENOENT ? NEW_NAME : OLD_FILE;
+    }
+    return name_exists(opening->folder, opening->path) ? OLD_FILE : NEW_BEHIND_LINK;
 }
 
 /* A remedy leases the file that it copies. An open makes it let go, but one with O_NONBLOCK does not wait for that. */
@@ -95,20 +105,20 @@ static int guard_open(struct opening *opening)
     int saved = errno;
     struct hold hold = HOLD_ON_NAME("open", opening->folder, opening->path);
     int fd;
-    bool is_new = false;
+    enum novelty novelty = OLD_FILE;
     int tries = 0;
     do {
         if ((fd = open_before_swap(opening)) >= 0) {
             break;
         }
         wait_out_pause();
-        is_new = will_create(opening);
+        novelty = novelty_of(opening);
         fd = attempt_disguised(opening);
     } while (fd < 0 && (clear_stale_link(opening->folder, opening->path, opening->flags) ||
                         outwait_lease(opening, &tries) || hold_again(&hold, errno)));
     hold_end(&hold);
     if (fd >= 0) {
-        report_open(fd, opening->folder, opening->path, opening->flags, is_new);
+        report_open(fd, opening->folder, opening->path, opening->flags, novelty);
         errno = saved;
         return fd;
     }
@@ -226,7 +236,7 @@ static int flags_of_stream(const char *mode)
         FILE *result = REAL(freopen##suffix)(path, mode, stream);                                                      \
         settle_descriptors(loan);                                                                                      \
         if (result && path) {                                                                                          \
-            report_open(result->_fileno, AT_FDCWD, path, flags_of_stream(mode), false);                                \
+            report_open(result->_fileno, AT_FDCWD, path, flags_of_stream(mode), OLD_FILE);                             \
         }                                                                                                              \
         return result;                                                                                                 \
     }                                                                                                                  \
@@ -268,7 +278,7 @@ static char *fresh_template(char *template, int suffix_length, int *attempts)
                       REAL(name)(fresh_template(path, suffix_length, &attempts), ##__VA_ARGS__));                      \
         if (fd >= 0) {                                                                                                 \
             note_temporary(fd, path);                                                                                  \
-            report_open(fd, AT_FDCWD, path, O_RDWR, true);                                                             \
+            report_open(fd, AT_FDCWD, path, O_RDWR, NEW_NAME);                                                         \
         }                                                                                                              \
         return fd;                                                                                                     \
     }

@@ -1,6 +1,7 @@
 """The table of written files alone, on real files."""
 
 import os
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -10,9 +11,11 @@ from elbowroom.libc import born_ns
 from elbowroom.protocol.events import EXCHANGE, FOLDER, NEW_NAME, EventKind
 from elbowroom.supervisor.core import files
 from elbowroom.supervisor.core.mounts import Mounts
+from elbowroom.supervisor.core.preload import LIBRARY
 from elbowroom.supervisor.core.renames import PathMap
 from elbowroom.text import is_within
-from support.bare_run import event
+from support.bare_run import bare_run, event
+from support.jobs import python
 
 PATHS = st.lists(st.sampled_from(["a", "ab", "b"]), min_size=1, max_size=3).map(lambda names: "/" + "/".join(names))
 
@@ -89,3 +92,68 @@ def test_past_its_bound_the_table_keeps_the_largest(table, tmp_path):
     for number in range(1500):
         write(table, tmp_path / f"{number}/f")
     assert len(table.all()) <= 1100 and table.get(large.path) is large and table.totals(large.mount)[0] == 1501
+
+
+@pytest.fixture
+def crowd(table, tmp_path):
+    """A folder whose next new files are deferred."""
+    for number in range(350):
+        write(table, tmp_path / f"crowd/{number}", 1)
+    table.refresh()
+    return tmp_path / "crowd"
+
+
+def test_a_look_lets_in_the_deferred_files_that_matter(table, crowd):
+    assert [write(table, crowd / name, size) for name, size in [("tiny", 1), ("large", 8192), ("open", 0)]] == [
+        None
+    ] * 3
+    with open(crowd / "open", "ab"):
+        table.refresh()
+    large = table.get(f"{crowd}/large")
+    assert large.created and large.size == 8192 and table.get(f"{crowd}/open") and not table.get(f"{crowd}/tiny")
+    assert table.totals(large.mount) == (353, sum(path.stat().st_blocks * 512 for path in crowd.iterdir()))
+
+
+def test_a_deferred_file_misses_no_read_and_no_rename(table, crowd):
+    assert write(table, crowd / "tmp", 8192) is None
+    table.apply(event(EventKind.RENAME, crowd / "tmp", crowd / "model.pt", NEW_NAME))
+    assert write(table, crowd / "read", 8192) is None
+    table.apply(event(EventKind.READ, crowd / "read"))
+    assert table.get(f"{crowd}/model.pt").created and table.get(f"{crowd}/read").read_back
+    assert write(table, crowd / ".tmpAb12cd")  # where safetensors stages a save
+
+
+def test_files_that_were_only_counted_leave_the_totals(table, crowd):
+    mount = table.all()[0].mount
+    for path in crowd.iterdir():
+        table.apply(event(EventKind.UNLINK, path))
+    assert table.totals(mount) == (0, 0)
+
+
+def test_a_file_with_two_names_is_counted_once(table, tmp_path):
+    last = write(table, tmp_path / "last.pth", 8192)
+    table.refresh()
+    table.add_second_name(last, f"{tmp_path}/checkpoint-1.pth")
+    assert table.totals(last.mount) == (1, 8192)
+    table.apply(event(EventKind.UNLINK, last.path))
+    assert table.totals(last.mount) == (1, 8192)
+    table.apply(event(EventKind.UNLINK, tmp_path / "checkpoint-1.pth"))
+    assert table.totals(last.mount) == (0, 0)
+
+
+def test_new_files_are_reported_under_their_real_paths(tmp_path):
+    """Each burst is within the time for which the library trusts a folder's path."""
+    source = """
+        import os
+        def burst(*names): [open(name, "w").close() for name in names]
+        os.mkdir("out"); burst("out/a", "./out/b", os.path.abspath("out/c"))
+        os.rename("out", "moved"); os.symlink("moved", "out"); burst("out/d", "out/e")
+        os.symlink("../behind", "moved/link"); burst("moved/f", "moved/link", "moved/g", "moved/../h", "i")
+        os.chdir("out"); burst("j")
+    """
+    run = bare_run()
+    variables = {"LD_PRELOAD": LIBRARY, "ELBOWROOM_SOCKET": run.socket_name, "ELBOWROOM_PAGE": run.shared.path}
+    subprocess.run(python(source), cwd=tmp_path, env=variables, check=True)
+    made = [each for each in run.shared.events() if each.kind == EventKind.WRITE and each.flags & NEW_NAME]
+    expected = "out/a out/b out/c moved/d moved/e moved/f behind moved/g h i moved/j"
+    assert [each.path for each in made] == [f"{tmp_path}/{name}" for name in expected.split()]

@@ -15,7 +15,7 @@ from elbowroom.protocol.c_struct import PATH_MAX, Int64, Struct, UInt64, c_struc
 from elbowroom.protocol.events import Event, RawEvent
 from elbowroom.protocol.paging import Paging
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 UNLIMITED = (1 << 63) - 1
 
 _NAME_SLOTS = 1 << 18
@@ -86,10 +86,11 @@ class Page(Struct):
     shm_left_until_ms: Int64
     shm_promised_bytes: Int64
     shm_settled_bytes: Int64
+    name_changes: Int64
     quotas: Annotated["ctypes.Array[QuotaSlot]", QuotaSlot * _QUOTA_SLOTS]
     flush_locks: Annotated[Sequence[int], ctypes.c_int32 * _FLUSH_LOCKS]
     padding: Annotated[
-        bytes, ctypes.c_char * (4096 - 28 * 8 - _FLUSH_LOCKS * 4 - _QUOTA_SLOTS * 16 - _LINK_TEXT_BYTES - 64)
+        bytes, ctypes.c_char * (4096 - 29 * 8 - _FLUSH_LOCKS * 4 - _QUOTA_SLOTS * 16 - _LINK_TEXT_BYTES - 64)
     ]
     link_prefix: Annotated[bytes, ctypes.c_char * _LINK_TEXT_BYTES]
     socket_name: Annotated[bytes, ctypes.c_char * 64]

@@ -13,7 +13,6 @@ from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from elbowroom.libc import born_ns
-from elbowroom.limits.filesystems import LOCAL_TYPES
 from elbowroom.limits.mounts import SHM, Mount
 from elbowroom.limits.procfs import open_files
 from elbowroom.protocol.events import EXCHANGE, FOLDER, NEW_NAME, Event, EventKind
@@ -189,8 +188,9 @@ class FileTable:
 
     def _count(self, file: WrittenFile) -> None:
         if not file.is_foreign:
-            is_new = file.counted_bytes is None
-            self._totals_of(file.mount).add(is_new, file.disk_bytes - (file.counted_bytes or 0))
+            totals = self._totals.get(file.mount) or self._totals_of(file.mount)
+            totals.count += file.counted_bytes is None
+            totals.disk_bytes += file.disk_bytes - (file.counted_bytes or 0)
             file.counted_bytes = file.disk_bytes
 
     def _uncount(self, file: WrittenFile) -> None:
@@ -231,48 +231,50 @@ class FileTable:
     def unfit_to_load(self) -> list[str]:
         return [file.path for file in self.all() if file.cut_short and not file.rolls_back]
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: Event) -> bool:
+        """False if the event tells of a new file that was deferred."""
         kind = event.kind
         if kind == EventKind.WRITE and event.flags & NEW_NAME:
-            self._created(event)
-            return
-        if kind == EventKind.MKDIR:
+            if self._arrivals is not None and self._defer(event, self._arrivals):
+                return False
+            self._shed_if_full()
+            self.add(self._file_of(event, time.time()))
+        elif kind == EventKind.MKDIR:
             self.adopt_folder(event.path)
-            return
-        if self._deferred:
+        else:
             self._admit_deferred()
-        file = self._files.get(event.path)
-        if kind == EventKind.WRITE:
+            self._apply_to_known(event, self._files.get(event.path))
+        return True
+
+    def _apply_to_known(self, event: Event, file: WrittenFile | None) -> None:
+        if event.kind == EventKind.WRITE:
             self._reopened(event, file)
-        elif kind == EventKind.READ and file:
+        elif event.kind == EventKind.READ and file:
             self.mark_read(file)
-        elif kind == EventKind.LINK and file:
+        elif event.kind == EventKind.LINK and file:
             file.linked_as = event.other
-        elif kind == EventKind.UNLINK:
+        elif event.kind == EventKind.UNLINK:
             self._unlinked(event.path, file)
-        elif kind == EventKind.RENAME:
+        elif event.kind == EventKind.RENAME:
             self._renamed(event)
 
-    def _created(self, event: Event) -> None:
-        self._shed_if_full()
-        folder, _, name = event.path.rpartition(os.sep)
-        if self._joins_crowd(event, folder, name):
-            self._deferred.setdefault(folder, []).append((event, time.time()))
-            self._deferred_count += 1
-            if self._deferred_count >= _MOST_DEFERRED:
-                self._sift_deferred(self._open_paths())
-        else:
-            self.add(self._file_of(event, time.time()))
-
-    def _joins_crowd(self, event: Event, folder: str, name: str) -> bool:
+    def _defer(self, event: Event, arrivals: dict[str, int]) -> bool:
         """Parts follow some files from their first event: hidden ones, those in /dev/shm and those on a server."""
-        if self._arrivals is None:
+        folder, _, name = event.path.rpartition(os.sep)
+        if name.startswith(".") or self.get(event.path):
             return False
-        count = self._arrivals[folder] = self._arrivals.get(folder, 0) + 1
-        if count <= _CROWD or name.startswith(".") or self.get(event.path):
-            return False
-        mount = self._mount_of(event, folder)
-        return mount.point != SHM and mount.fstype in LOCAL_TYPES
+        if folder not in self._deferred:
+            arrivals[folder] = arrivals.get(folder, 0) + 1
+            mount = self._mount_of(event, folder)
+            if arrivals[folder] <= _CROWD or mount.point == SHM or mount.is_remote:
+                return False
+            self._deferred[folder] = []
+        self._deferred[folder].append((event, time.time()))
+        self._deferred_count += 1
+        if self._deferred_count >= _MOST_DEFERRED:
+            self._sift_deferred(self._open_paths())
+            self._shed_if_full()
+        return True
 
     def _mount_of(self, event: Event, folder: str) -> Mount:
         place = self._last_place
@@ -435,6 +437,8 @@ class FileTable:
         return deferred
 
     def _admit_deferred(self) -> None:
+        if not self._deferred:
+            return
         for arrivals in self._take_deferred().values():
             for event, heard_at in arrivals:
                 self.add(self._file_of(event, heard_at))
