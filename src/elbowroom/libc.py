@@ -30,6 +30,10 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
+def _last_error(*path: str) -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), *path)
+
+
 def born_ns(path: str) -> int:
     """When the file was created; 0 where the filesystem does not say, or the file is gone."""
     number = _STATX_CALL.get(os.uname().machine)
@@ -46,7 +50,7 @@ def exchange_names(folder_fd: int, one: str, other: str) -> None:
     number = ctypes.c_long(_RENAMEAT2_CALL.get(os.uname().machine, -1))
     fd, flags = ctypes.c_long(folder_fd), ctypes.c_long(_RENAME_EXCHANGE)
     if _libc().syscall(number, fd, os.fsencode(one), fd, os.fsencode(other), flags) != 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), one)
+        raise _last_error(one)
 
 
 def set_aside(fd: int, offset: int, size_bytes: int) -> bool:
@@ -57,13 +61,13 @@ def set_aside(fd: int, offset: int, size_bytes: int) -> bool:
 
 def sync_filesystem(fd: int) -> None:
     if _libc().syncfs(fd) != 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
 
 
 def write_out(fd: int) -> None:
     """Hands a file's dirty pages to its filesystem and waits for them, without the sync of the disk that fsync adds."""
     if _libc().sync_file_range(fd, ctypes.c_long(0), ctypes.c_long(0), _WAIT_WRITE_WAIT) != 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
 
 
 def start_writing_out(fd: int) -> None:
@@ -73,7 +77,7 @@ def start_writing_out(fd: int) -> None:
 
 def ptrace(request: int, tid: int, address: int = 0, data: int = 0) -> None:
     if _libc().ptrace(request, tid, ctypes.c_ulong(address), ctypes.c_ulong(data)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
 
 
 def read_process(pid: int, address: int, buffer_address: int, size_bytes: int) -> int:
@@ -82,7 +86,7 @@ def read_process(pid: int, address: int, buffer_address: int, size_bytes: int) -
     one = ctypes.c_ulong(1)
     count: int = _libc().process_vm_readv(pid, here, one, there, one, ctypes.c_ulong(0))
     if count < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     return count
 
 
@@ -123,7 +127,7 @@ def memory_file(name: str) -> int:
     """os.memfd_create, which Pythons built for old systems (conda's among them) lack."""
     fd: int = _libc().syscall(ctypes.c_long(_MEMFD_CALL.get(os.uname().machine, -1)), name.encode(), _MFD_CLOEXEC)
     if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     return fd
 
 

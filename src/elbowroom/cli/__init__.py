@@ -38,6 +38,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     import argparse
 
     class Parser(argparse.ArgumentParser):
+        """A parser whose errors are printed like all the others."""
+
         def error(self, message: str) -> NoReturn:
             raise UsageError(f"{message} (see {self.prog} --help)")
 

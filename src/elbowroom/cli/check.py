@@ -12,7 +12,7 @@ from elbowroom.cli.terminal import columns, line, show
 from elbowroom.errors import UsageError
 from elbowroom.limits.nvml import Card
 from elbowroom.limits.rlimits import NAMES
-from elbowroom.limits.survey import MemorySurvey, Place, Survey, take_survey
+from elbowroom.limits.survey import MemorySurvey, Survey, SurveyedPath, take_survey
 from elbowroom.limits.traps import Trap, find_traps, output_places
 from elbowroom.text import counted
 from elbowroom.units import format_size, parse_size
@@ -42,7 +42,9 @@ _LIMITED_BY = {
 
 
 @dataclass(frozen=True)
-class Need:
+class RoomCheck:
+    """Whether the size given with `--need` fits at one path."""
+
     path: str
     mount: str
     need_bytes: int
@@ -78,10 +80,14 @@ def run(args: argparse.Namespace) -> int:
     return int(any(need.fits is False or need.available_bytes is None for need in needs))
 
 
-def _weigh(survey: Survey, place: Place, need_bytes: int) -> Need:
+def _weigh(survey: Survey, place: SurveyedPath, need_bytes: int) -> RoomCheck:
     available, limited_by = survey.usable(place) or (None, None)
-    fits = False if available is not None and available < need_bytes else None if place.quota_unknown else True
-    return Need(place.path, place.mount.point, need_bytes, available, limited_by, None if available is None else fits)
+    fits = None
+    if available is not None and available < need_bytes:
+        fits = False
+    elif available is not None and not place.quota_unknown:
+        fits = True
+    return RoomCheck(place.path, place.mount.point, need_bytes, available, limited_by, fits)
 
 
 def _machine_lines(survey: Survey) -> list[Text]:
@@ -134,7 +140,7 @@ def _memory_text(memory: MemorySurvey) -> str:
 
 def _mount_lines(survey: Survey) -> list[Text]:
     # Two folders of one mount can be in different projects or filesets, with different room.
-    groups: dict[object, list[Place]] = {}
+    groups: dict[object, list[SurveyedPath]] = {}
     for place in survey.places:
         quota = place.quota and (place.quota.limit_bytes, place.quota.limit_inodes)
         key = (place.mount.point, place.room and place.room.total_bytes, quota, place.quota_unknown)
@@ -146,7 +152,7 @@ def _mount_lines(survey: Survey) -> list[Text]:
     return lines
 
 
-def _mount_heading(place: Place) -> list[Text]:
+def _mount_heading(place: SurveyedPath) -> list[Text]:
     mount, room, quota = place.mount, place.room, place.quota
     heading = line((mount.point, "bold"), f" ({mount.fstype}{', read-only' if mount.read_only else ''}): ")
     if room is None:
@@ -165,7 +171,7 @@ def _mount_heading(place: Place) -> list[Text]:
     return [heading, line("  quota: ", (", ".join(parts), "bold"))]
 
 
-def _place_row(place: Place) -> list[Text]:
+def _place_row(place: SurveyedPath) -> list[Text]:
     where = line(place.path if place.real_path == place.path else f"{place.path} -> {place.real_path}")
     if place.exists is False:
         where += line((" (not made yet)", "dim"))
@@ -187,7 +193,7 @@ def _trap_lines(survey: Survey, traps: list[Trap]) -> list[Text]:
     return lines
 
 
-def _need_line(need: Need) -> Text:
+def _need_line(need: RoomCheck) -> Text:
     size = format_size(need.need_bytes)
     if need.available_bytes is None or need.limited_by is None:
         return line(f"whether {size} fits in {need.path} is ", _UNKNOWN, ": its room cannot be read")
@@ -201,7 +207,7 @@ def _need_line(need: Need) -> Text:
     return line((f"{size} does not fit", "bold red"), f" in {need.path}: {available}; {short} short")
 
 
-def _as_json(survey: Survey, traps: list[Trap], needs: list[Need]) -> dict[str, Any]:
+def _as_json(survey: Survey, traps: list[Trap], needs: list[RoomCheck]) -> dict[str, Any]:
     memory, answers = survey.memory, {need.fits for need in needs}
     return {
         "platform": survey.platform,
@@ -237,7 +243,7 @@ def _gpu_as_json(card: Card) -> dict[str, Any]:
     }
 
 
-def _place_as_json(survey: Survey, place: Place) -> dict[str, Any]:
+def _place_as_json(survey: Survey, place: SurveyedPath) -> dict[str, Any]:
     room = dict.fromkeys(("total_bytes", "free_bytes", "total_inodes", "free_inodes"))
     return {
         "role": place.role,

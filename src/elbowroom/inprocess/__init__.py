@@ -113,7 +113,7 @@ def guard(
 
 
 def _texts(argument: str, value: object) -> list[str]:
-    """The value is never quoted, since a URL holds secrets."""
+    """An argument as a list of texts. The error never quotes it, since a URL holds secrets."""
     values = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
     texts = []
     for each in values:

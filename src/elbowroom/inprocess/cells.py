@@ -22,6 +22,8 @@ def _shell() -> Any:
 
 
 class Cells:
+    """Follows the cells of the IPython shell that this process runs."""
+
     @staticmethod
     def in_kernel() -> bool:
         return hasattr(getattr(_shell(), "kernel", None), "iopub_socket")

@@ -16,14 +16,15 @@ from elbowroom.inprocess import library
 from elbowroom.inprocess.cells import Cells
 from elbowroom.limits.procfs import why_no_proc
 from elbowroom.supervisor.core.preload import BOOT_FOLDER
-from elbowroom.supervisor.options import Options
+from elbowroom.supervisor.options import OPTIONS, Options
 from elbowroom.text import folded
 
 if TYPE_CHECKING:
     from elbowroom.protocol.messages import HoldsReply, JoinMessage, JoinReply, LeaveMessage, LinesReply, RoomMessage
 
+_CHANGEABLE = ("wait", "spill", "keep", "thin", "checkpoints")  # by a later `guard()`
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "import gc, json, sys; gc.disable(); sys.path[:] = json.loads(sys.argv[1]); "
     "from elbowroom.supervisor.entry.attached import main; main()"
 )
 
@@ -49,6 +50,8 @@ def is_own_process() -> bool:
 
 
 class Session:
+    """A guarded process's side of its run."""
+
     def __init__(self, run: str, replaced: dict[str, str | None]) -> None:
         self.run = run
         self.pid = os.getpid()
@@ -79,7 +82,7 @@ class Session:
         return cls(answer["run"], replaced)
 
     def change(self, options: Options) -> bool:
-        """False when the supervisor is gone."""
+        """Hands new options to the supervisor. False when that is gone."""
         return _join(options, self._socket) is not None
 
     def leave(self, error: BaseException | None) -> None:
@@ -116,7 +119,7 @@ def _join(options: Options, socket_name: str | None) -> JoinReply | None:
         reply = cast("HoldsReply", channel.ask(room, 30, socket_name) or {})
         if "refused" in reply:
             say(f"run {answer['run']} cannot take up spill or keep: {reply['refused']}")
-    fixed = ("on_full", "notify", "observe", "name", "overflow", "gpu_overflow")
+    fixed = [option.field for option in OPTIONS if option.name not in _CHANGEABLE]
     chosen = [name for name in fixed if getattr(options, name) != getattr(Options(), name)]
     if ignored := [name for name in chosen if name not in answer["chosen"]]:
         say(f"this process is already guarded, as run {answer['run']}, so {' and '.join(ignored)} cannot be changed")
@@ -124,21 +127,17 @@ def _join(options: Options, socket_name: str | None) -> JoinReply | None:
 
 
 def _start_supervisor(options: Options) -> dict[str, Any]:
-    """A process of its own, because a held call may keep this one's GIL."""
+    """Starts the supervisor as a process of its own, because a held call may keep this one's GIL."""
     request = {"options": vars(options), "pid": os.getpid(), "command": sys.orig_argv}
     stale = ("ELBOWROOM_SOCKET", "ELBOWROOM_PAGE", "ELBOWROOM_ONLY_OBSERVING")
     for name in stale:
         os.environ.pop(name, None)
     if reason := why_no_proc():
         return {"failed": reason}
+    search_path = [entry for entry in sys.path if entry and isinstance(entry, str)]
     try:
         started = subprocess.run(
-            [
-                sys.executable,
-                "-c",
-                _START,
-                json.dumps([entry for entry in sys.path if entry and isinstance(entry, str)]),
-            ],
+            [sys.executable, "-c", _START, json.dumps(search_path)],
             input=json.dumps(request).encode(),
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL if Cells.in_kernel() else None,

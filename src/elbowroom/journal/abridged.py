@@ -17,7 +17,7 @@ _SETTING_KINDS = ("start", "limits", "slurm", "collectives", "disk")
 
 
 def read_abridged(paths: Sequence[Path]) -> list[Journal]:
-    """In the order in which they started. Not for what needs every record, such as a restore or a plan."""
+    """The journals in the order in which they started. Not for what needs every record, such as a restore or a plan."""
     if len(paths) <= MOST_IN_FULL:
         journals = list(map(read_journal, paths))
     else:

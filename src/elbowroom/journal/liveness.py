@@ -1,12 +1,18 @@
 """Whether the supervisor that writes a journal is still there."""
 
+from __future__ import annotations
+
 import os
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from elbowroom.journal.padded import records_end
 from elbowroom.journal.reader import parse_line, read_start
 from elbowroom.limits.procfs import START_TIME, STATE, stat_fields
+
+if TYPE_CHECKING:
+    from elbowroom.journal.records import ExitRecord
 
 HEARTBEAT_S = 60  # a supervisor touches its journal this often, which is all that other nodes can see of it
 SHARED_HEARTBEAT_S = 5  # in a run that may have other nodes
@@ -38,7 +44,7 @@ def is_local(identity: str | None) -> bool:
 
 
 def is_on_this_machine(identity: str | None) -> bool:
-    """Whether it belongs to this boot, in whatever container."""
+    """Whether a recorded process identity belongs to this boot, in whatever container."""
     try:
         return identity is not None and identity.startswith(_process_space().partition("/")[0] + "/")
     except OSError:
@@ -54,17 +60,21 @@ def seen_at(journal_path: Path) -> float:
         return 0.0
 
 
+def read_exit(journal_path: Path) -> ExitRecord | None:
+    """The `exit` record, for which only the journal's end is read. Raises OSError."""
+    with journal_path.open("rb") as file:
+        file.seek(max(0, records_end(file) - 65536))
+        tail = [parse_line(line) for line in file if b'"exit"' in line]
+    return next((record for record in tail if record and record["k"] == "exit"), None)
+
+
 def is_live(journal_path: Path, *, silent_s: float = 3 * HEARTBEAT_S) -> bool:
     try:
-        with journal_path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            file.seek(max(0, records_end(file) - 65536))
-            tail = [parse_line(line) for line in file if b'"exit"' in line]
+        if read_exit(journal_path):
+            return False
     except OSError:
-        return False
-    if any(record and record["k"] == "exit" for record in tail):
         return False
     start = read_start(journal_path)
     if "pid" in start and is_local(start.get("identity")):
         return process_identity(start["pid"]) == start["identity"]
-    return time.time() - status.st_mtime < silent_s
+    return time.time() - seen_at(journal_path) < silent_s

@@ -21,7 +21,7 @@ _REPLY_BYTES = 32 << 10
 
 
 def post(folder: Path, message: dict[str, Any]) -> Path:
-    """Raises OSError. Names sort in the order of posting."""
+    """Leaves a request, under a name that sorts in the order of posting. Raises OSError."""
     stem, text = f"{time.time_ns():x}{os.urandom(2).hex()}", json.dumps({"v": FORMAT, **message}, separators=(",", ":"))
     name = stem + "-" + quote(text.replace("|", "\\u007c").replace("/", "|"), safe='{}[]":,|') + REQUEST
     if len(name) <= _LONGEST_NAME:
@@ -37,18 +37,18 @@ def id_of(request_name: str) -> str:
 
 
 def read_request(path: Path) -> dict[str, Any]:
-    """Empty for one that was withdrawn or is damaged, or that a later release wrote in a way of its own."""
+    """The request; empty if it was withdrawn or is damaged, or a later release wrote it in a way of its own."""
     quoted = path.name.partition("-")[2].removesuffix(REQUEST)
     return _parse(unquote(quoted).replace("|", "/") if quoted else _read(path), "request")
 
 
 def prepare_reply(journal_path: Path) -> None:
-    """Takes the room now, since a reply is wanted when there is none left. Raises OSError."""
+    """Takes the room for a reply now, since one is wanted when no room is left. Raises OSError."""
     _overwrite(journal_path.with_suffix(REPLY), b"\n" * _REPLY_BYTES)
 
 
 def write_reply(journal_path: Path, reply: dict[str, Any]) -> None:
-    """In place, so a checksum tells a reader that came in between. Raises OSError."""
+    """Overwrites the reply in place, with a checksum that tells a reader who came in between. Raises OSError."""
     text = json.dumps({"v": FORMAT, **reply}).encode()
     _overwrite(journal_path.with_suffix(REPLY), b"%08x %s\n" % (zlib.crc32(text), text))
 

@@ -16,6 +16,8 @@ _PAD_AGAIN_S = 5.0
 
 
 class PaddedFile:
+    """Writes records over the spaces at a file's end, and adds more spaces in time."""
+
     def __init__(self, fd: int, size_bytes: int, reserve_bytes: int) -> None:
         self.confirmed_bytes = size_bytes
         self._fd = fd
@@ -49,7 +51,7 @@ class PaddedFile:
         return True
 
     def _pad(self) -> None:
-        """A piece at a time, so that a nearly full mount gives what it has."""
+        """Adds spaces a piece at a time, so that a nearly full mount gives what it has."""
         self._padded_to = max(self._padded_to, self.confirmed_bytes)
         try:
             while self._padded_to < self.confirmed_bytes + self._reserve_bytes:

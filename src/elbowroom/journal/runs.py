@@ -54,7 +54,7 @@ def _state_folder() -> str:
 
 
 def temporary_folders() -> list[Path]:
-    """This user's own, in each of the usual places. They need not exist."""
+    """This user's own temporary folder in each of the usual places. They need not exist."""
     if not hasattr(os, "getuid"):
         return []
     parents = dict.fromkeys([os.environ.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp"])
@@ -68,7 +68,7 @@ def spare_homes() -> list[Path]:
 
 
 def is_private(folder: Path) -> bool:
-    """A temporary folder lies in one that anyone can write, so someone else may have made it first."""
+    """Whether a folder is this user's alone. Where anyone can write, someone else may have made it first."""
     try:
         status = folder.lstat()
     except OSError:
@@ -111,7 +111,7 @@ class StoredRun:
 
     @cached_property
     def paths(self) -> list[Path]:
-        """In whichever home each one is: a node whose journal had to move is still part of its run."""
+        """Its journals, in whichever home each is: a node whose journal had to move is still part of its run."""
         paths = _journals_in([self.folder, *(folder / "runs" / self.id for folder in homes())])
         copies = {path.name: path for path in _journals_in(_common_folders(self.id))}
         return [_fuller(path, copies.get(path.name)) for path in paths]
@@ -126,7 +126,7 @@ class StoredRun:
 
     @cached_property
     def journals(self) -> list[Journal]:
-        """One for each node or rank, in the order in which they started."""
+        """One journal for each node or rank, in the order in which they started."""
         return sorted(map(read_journal, self.paths), key=lambda journal: journal.start.get("t", 0))
 
     @property
@@ -139,21 +139,28 @@ class StoredRun:
 
 
 def _fuller(path: Path, copy: Path | None) -> Path:
-    """Another home's run may have the same id and file name, but not the same start."""
+    """The copy, if it is of the same journal. Another home's run may have the same id and name, but not this start."""
     return copy if copy and read_start(copy) == read_start(path) else path
 
 
 def _runs_in(folder: Path) -> list[StoredRun]:
-    try:
-        return [StoredRun(run.name, run) for run in (folder / "runs").iterdir()]
-    except OSError:
-        return []
+    return [StoredRun(run_id, folder / "runs" / run_id) for run_id in names_in(folder / "runs")]
 
 
-def list_runs() -> list[StoredRun]:
-    """Every recorded run, oldest first."""
+def list_runs(containing: bytes = b"") -> list[StoredRun]:
+    """Every recorded run, oldest first. With `containing`, only those whose first line has that text."""
     runs = {run.id: run for folder in homes() for run in _runs_in(folder)}
-    return sorted((run for run in runs.values() if run.start), key=lambda run: run.start["t"])
+    wanted = [run for run in runs.values() if not containing or containing in _first_lines(run.folder)]
+    return sorted((run for run in wanted if run.start), key=lambda run: run.start["t"])
+
+
+def _first_lines(folder: Path) -> bytes:
+    lines = b""
+    for name in names_in(folder):
+        if name.endswith(".jsonl"):
+            with contextlib.suppress(OSError), open(f"{folder}/{name}", "rb") as file:
+                lines += file.readline()
+    return lines
 
 
 def find_run(reference: str | None) -> StoredRun:

@@ -15,12 +15,12 @@ from elbowroom.journal.reader import Journal, parse_line
 from elbowroom.limits.mounts import mount_of, read_mounts
 
 _MB = 1_000_000
-_RATION_PERIOD_S = 30 * 86400
-# Bytes for 30 days. Kinds not named here share _OTHER_RATION, and the sum stays under 20 MB.
-_RATIONS = {"disk": 3.5 * _MB, "memory": 3 * _MB, "save": 3 * _MB, "files": 2 * _MB, "processes": 1.5 * _MB}
-_RATIONS |= {"shm": _MB, "notice": _MB, "failure": _MB / 2, "checkpoint": _MB, "progress": _MB / 2}
-_RATIONS |= {"gpu": 0.3 * _MB, "gpu_job": 0.5 * _MB, "gpu_error": 0.1 * _MB}
-_OTHER_RATION = 2 * _MB
+_BUDGET_PERIOD_S = 30 * 86400
+# Bytes for 30 days. Kinds not named here share _OTHER_BUDGET, and the sum stays under 20 MB.
+_BUDGETS = {"disk": 3.5 * _MB, "memory": 3 * _MB, "save": 3 * _MB, "files": 2 * _MB, "processes": 1.5 * _MB}
+_BUDGETS |= {"shm": _MB, "notice": _MB, "failure": _MB / 2, "checkpoint": _MB, "progress": _MB / 2}
+_BUDGETS |= {"gpu": 0.3 * _MB, "gpu_job": 0.5 * _MB, "gpu_error": 0.1 * _MB}
+_OTHER_BUDGET = 2 * _MB
 _RESERVE_BYTES = 128 << 10  # set aside in advance, so that a full disk can still be recorded
 _PENDING_LIMIT = 4 * _MB
 # On a network mount these are not worth a flush of their own, nor the last of the reserve.
@@ -28,7 +28,7 @@ _SAMPLES = frozenset({"disk", "memory", "files", "processes", "shm", "progress",
 
 
 class JournalWriter:
-    """Safe to use from any thread. Records wait in memory for as long as there is nowhere to put them."""
+    """One journal, for any thread. Records wait in memory for as long as there is nowhere to put them."""
 
     def __init__(self, run_id: str, file_name: str, clock: Callable[[], float] = time.time) -> None:
         self.path: Path | None = None
@@ -43,7 +43,7 @@ class JournalWriter:
         self._written = self._reserved = 0
 
     def write(self, kind: str, fields: Mapping[str, object], *, essential: bool = False, durable: bool = False) -> bool:
-        """Whether the record reached the file. An essential one has no ration; a durable one is also synced."""
+        """Whether the record reached the file. An essential one has no budget; a durable one is also synced."""
         now = self._clock()
         line = json.dumps({"t": round(now, 3), "k": kind, **fields}, separators=(",", ":")).encode() + b"\n"
         with self._lock:
@@ -62,8 +62,8 @@ class JournalWriter:
             return written
 
     def _afford(self, kind: str, size_bytes: int, now: float) -> bool:
-        account = kind if kind in _RATIONS else ""
-        allowed = _RATIONS.get(kind, _OTHER_RATION) * (0.25 + 0.75 * max(0, now - self._began) / _RATION_PERIOD_S)
+        account = kind if kind in _BUDGETS else ""
+        allowed = _BUDGETS.get(kind, _OTHER_BUDGET) * (0.25 + 0.75 * max(0, now - self._began) / _BUDGET_PERIOD_S)
         spent = self._spent.get(account, 0) + size_bytes
         if spent > allowed or len(self._pending) > _PENDING_LIMIT:
             return False

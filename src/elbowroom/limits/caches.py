@@ -1,14 +1,16 @@
 """The caches that machine-learning tools fill without asking, and the variable that moves each."""
 
-import contextlib
 import os
+import stat
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 
 class Cache(NamedTuple):
+    """One tool's cache folder."""
+
     name: str
     path: str  # absolute; it need not exist
     variable: str  # set this to move the cache
@@ -67,26 +69,41 @@ def folder_bytes(path: str, time_limit_s: float) -> tuple[int, bool]:
         device = os.stat(path).st_dev
     except OSError as error:
         return 0, isinstance(error, FileNotFoundError)
-    total, complete = 0, True
+    total, is_complete = 0, True
     linked: set[int] = set()
+    for status in statuses_under(path, device):
+        if time.monotonic() > deadline:
+            return total, False
+        if status is None:
+            is_complete = False
+        elif status.st_ino not in linked:
+            total += status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size
+            if status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode):
+                linked.add(status.st_ino)
+    return total, is_complete
+
+
+def statuses_under(path: str, device: int | None = None) -> Iterator[os.stat_result | None]:
+    """The status of all that is below a folder, and None for what cannot be read. With `device`, on that one only."""
     pending = [path]
     while pending:
         try:
             with os.scandir(pending.pop()) as entries:
                 for entry in entries:
-                    if time.monotonic() > deadline:
-                        return total, False
-                    with contextlib.suppress(FileNotFoundError):
-                        status = entry.stat(follow_symlinks=False)
-                        if status.st_dev not in (device, 0) and entry.is_dir(follow_symlinks=False):
-                            continue
-                        if entry.is_dir(follow_symlinks=False):
-                            pending.append(entry.path)
-                        elif status.st_nlink > 1:
-                            if status.st_ino in linked:
-                                continue
-                            linked.add(status.st_ino)
-                        total += status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size
-        except OSError as error:
-            complete = complete and isinstance(error, FileNotFoundError)
-    return total, complete
+                    yield from _visit(entry, device, pending)
+        except FileNotFoundError:
+            continue
+        except OSError:
+            yield None
+
+
+def _visit(entry: os.DirEntry[str], device: int | None, pending: list[str]) -> Iterator[os.stat_result]:
+    try:
+        status = entry.stat(follow_symlinks=False)
+    except FileNotFoundError:
+        return
+    if stat.S_ISDIR(status.st_mode):
+        if device is not None and status.st_dev not in (device, 0):
+            return
+        pending.append(entry.path)
+    yield status

@@ -4,6 +4,7 @@ A cache's variable may name a folder that holds other things too, so only what t
 named, and only if the command would really free it.
 """
 
+import contextlib
 import glob
 import os
 import shlex
@@ -12,38 +13,40 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from elbowroom.limits.caches import Cache
+from elbowroom.limits.caches import Cache, statuses_under
 from elbowroom.text import is_within
 
 _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Contents:
+class CacheLayout:
+    """What a tool puts in its cache, and how that is removed."""
+
     patterns: tuple[str, ...]  # below the cache's path; "." is all of it
     command: str | None = None  # the tool's own, which removes all that the patterns match
     is_distinctive: bool = True  # False: a user's own files could have these names
 
 
 _HUB_REPOSITORIES = ("models--*", "datasets--*", "spaces--*")
-_EVERYTHING = Contents((".",), is_distinctive=False)
+_EVERYTHING = CacheLayout((".",), is_distinctive=False)
 # By the cache's variable. wandb's staging folder is left out: it holds uploads that have not yet been made.
-_CONTENTS = {
-    "HF_HOME": Contents((*(f"hub/{each}" for each in _HUB_REPOSITORIES), "datasets/*___*")),
-    "HF_HUB_CACHE": Contents(_HUB_REPOSITORIES),
-    "HF_DATASETS_CACHE": Contents(("*___*",)),
-    "TORCH_HOME": Contents(("hub/checkpoints/*",)),
-    "WANDB_CACHE_DIR": Contents(("artifacts/obj",), "wandb artifact cache cleanup 0GB"),
-    "PIP_CACHE_DIR": Contents(("http", "http-v2", "wheels"), "pip cache purge"),
-    "UV_CACHE_DIR": Contents((".",), "uv cache clean", is_distinctive=False),
-    "CONDA_PKGS_DIRS": Contents(("*.conda", "*.tar.bz2"), "conda clean --tarballs"),
+_LAYOUTS = {
+    "HF_HOME": CacheLayout((*(f"hub/{each}" for each in _HUB_REPOSITORIES), "datasets/*___*")),
+    "HF_HUB_CACHE": CacheLayout(_HUB_REPOSITORIES),
+    "HF_DATASETS_CACHE": CacheLayout(("*___*",)),
+    "TORCH_HOME": CacheLayout(("hub/checkpoints/*",)),
+    "WANDB_CACHE_DIR": CacheLayout(("artifacts/obj",), "wandb artifact cache cleanup 0GB"),
+    "PIP_CACHE_DIR": CacheLayout(("http", "http-v2", "wheels"), "pip cache purge"),
+    "UV_CACHE_DIR": CacheLayout((".",), "uv cache clean", is_distinctive=False),
+    "CONDA_PKGS_DIRS": CacheLayout(("*.conda", "*.tar.bz2"), "conda clean --tarballs"),
     "TRITON_CACHE_DIR": _EVERYTHING,
     "TORCH_EXTENSIONS_DIR": _EVERYTHING,
     "TORCHINDUCTOR_CACHE_DIR": _EVERYTHING,
     "CUDA_CACHE_PATH": _EVERYTHING,
-    "VLLM_CACHE_ROOT": Contents(("torch_compile_cache",)),
-    "KERAS_HOME": Contents(("datasets/*", "models/*"), is_distinctive=False),
-    "APPTAINER_CACHEDIR": Contents(("blob", "cache/blob", "oci-tmp", "cache/oci-tmp"), "apptainer cache clean"),
+    "VLLM_CACHE_ROOT": CacheLayout(("torch_compile_cache",)),
+    "KERAS_HOME": CacheLayout(("datasets/*", "models/*"), is_distinctive=False),
+    "APPTAINER_CACHEDIR": CacheLayout(("blob", "cache/blob", "oci-tmp", "cache/oci-tmp"), "apptainer cache clean"),
 }
 
 
@@ -57,6 +60,8 @@ class Use:
 
 @dataclass(frozen=True)
 class Cleanup:
+    """A command that frees room in a cache."""
+
     size_bytes: int  # that the command frees
     is_complete: bool  # False: there was no time to count it all
     command: str
@@ -64,6 +69,8 @@ class Cleanup:
 
 @dataclass
 class _Entry:
+    """A file or folder in a cache that could be removed by itself."""
+
     path: str
     size_bytes: int = 0
     is_complete: bool = True
@@ -72,20 +79,20 @@ class _Entry:
 
 def find_cleanup(cache: Cache, device: int, use: Use, time_limit_s: float) -> Cleanup | None:
     """How to free room on `device` from this cache, leaving alone what the job uses."""
-    contents = _CONTENTS.get(cache.variable)
-    if not contents or (cache.is_moved and not contents.is_distinctive):
+    layout = _LAYOUTS.get(cache.variable)
+    if not layout or (cache.is_moved and not layout.is_distinctive):
         return None
     deadline = time.monotonic() + time_limit_s
-    entries = [_examine(path, device, use, deadline) for path in _matches(cache.path, contents.patterns)]
-    if contents.command and any(entry.is_used for entry in entries):
+    entries = [_examine(path, device, use, deadline) for path in _matches(cache.path, layout.patterns)]
+    if layout.command and any(entry.is_used for entry in entries):
         return None
     idle = [entry for entry in entries if entry.size_bytes and not entry.is_used]
     if not idle:
         return None
-    if contents.command:
+    if layout.command:
         # The job's variable need not be set in the shell where this is pasted.
         setting = f"{cache.variable}={shlex.quote(cache.path)} " if cache.is_moved else ""
-        command = setting + contents.command
+        command = setting + layout.command
     else:
         idle = sorted(idle, key=lambda entry: -entry.size_bytes)[:_MOST_NAMED]
         # Not `hf cache rm`: older releases lack it, and it may take a model's twin under another name instead.
@@ -114,14 +121,7 @@ def _examine(path: str, device: int, use: Use, deadline: float) -> _Entry:
 
 
 def _files(path: str) -> Iterator[os.stat_result]:
-    pending = [path]
-    while pending:
-        path = pending.pop()
-        try:
-            status = os.lstat(path)
-            if stat.S_ISDIR(status.st_mode):
-                pending += [os.path.join(path, name) for name in os.listdir(path)]
-        except OSError:
-            continue
-        if stat.S_ISREG(status.st_mode):
-            yield status
+    """The status of the regular file at `path`, or of each one below it."""
+    with contextlib.suppress(OSError):
+        statuses = statuses_under(path) if os.path.isdir(path) else [os.lstat(path)]
+        yield from (status for status in statuses if status and stat.S_ISREG(status.st_mode))

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from elbowroom.limits.mounts import SHM, Mount, mount_of
@@ -21,7 +21,9 @@ _IN_TRANSIT_S = 60  # a segment on its way between two processes is open in neit
 
 
 @dataclass(frozen=True)
-class Segment:
+class StaleSegment:
+    """A file in /dev/shm that no process uses."""
+
     path: str
     pattern: str
     size_bytes: int
@@ -29,6 +31,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class DeletedFile:
+    """A file without a name, whose room a process keeps by having it open."""
+
     path: str
     mount: str
     size_bytes: int
@@ -36,32 +40,43 @@ class DeletedFile:
     program: str
 
 
-def stale_segments(time_limit_s: float, folder: str = SHM) -> list[Segment] | None:
+def stale_segments(time_limit_s: float, folder: str = SHM) -> list[StaleSegment] | None:
     """This user's segments that no visible process has open or mapped; None when there was no time to find out."""
     deadline = time.monotonic() + time_limit_s
-    candidates: dict[tuple[int, int], Segment] = {}  # with the device, as a container may have another /dev/shm
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        for entry in entries:
-            if pattern := next((each for each in SEGMENT_PATTERNS if fnmatch.fnmatchcase(entry.name, each)), None):
-                with contextlib.suppress(FileNotFoundError):
-                    status = entry.stat(follow_symlinks=False)
-                    if status.st_uid == os.geteuid() and _looks_abandoned(entry.name, status):
-                        candidates[status.st_dev, status.st_ino] = Segment(entry.path, pattern, status.st_blocks * 512)
+    candidates = _abandoned_segments(folder)
     prefix = os.path.realpath(folder) + os.sep
     for pid in all_pids():
         if not candidates:
             break
         if time.monotonic() > deadline:
             return None
-        for file in open_files(pid):
-            if file.target.startswith(prefix):
-                with contextlib.suppress(OSError):
-                    status = file.stat()
-                    candidates.pop((status.st_dev, status.st_ino), None)
-        # By inode, since a semaphore is mapped under the temporary name that it was made with.
-        for mapped in mapped_files(pid, prefix):
-            candidates.pop((mapped.device, mapped.inode), None)
+        for file_id in _files_used_by(pid, prefix):
+            candidates.pop(file_id, None)
     return sorted(candidates.values(), key=lambda segment: -segment.size_bytes)
+
+
+def _abandoned_segments(folder: str) -> dict[tuple[int, int], StaleSegment]:
+    """This user's old segments by device and inode, as a container may have another /dev/shm."""
+    found = {}
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            pattern = next((each for each in SEGMENT_PATTERNS if fnmatch.fnmatchcase(entry.name, each)), None)
+            with contextlib.suppress(FileNotFoundError):
+                status = entry.stat(follow_symlinks=False)
+                if pattern and status.st_uid == os.geteuid() and _looks_abandoned(entry.name, status):
+                    found[status.st_dev, status.st_ino] = StaleSegment(entry.path, pattern, status.st_blocks * 512)
+    return found
+
+
+def _files_used_by(pid: int, prefix: str) -> Iterator[tuple[int, int]]:
+    """The device and inode of each. A name would not do: a semaphore is mapped under the one that it was made with."""
+    for file in open_files(pid):
+        if file.target.startswith(prefix):
+            with contextlib.suppress(OSError):
+                status = file.stat()
+                yield status.st_dev, status.st_ino
+    for mapped in mapped_files(pid, prefix):
+        yield mapped.device, mapped.inode
 
 
 def _looks_abandoned(name: str, status: os.stat_result) -> bool:

@@ -11,6 +11,8 @@ MemoryKind = Literal["cgroup-v1", "cgroup-v2", "host"]
 
 
 class MemoryReading(NamedTuple):
+    """The use of memory at one moment, and its limit."""
+
     limit_bytes: int
     used_bytes: int  # what cannot be reclaimed; page cache is left out, since a healthy job fills its limit with it
     anon_bytes: int
@@ -30,6 +32,8 @@ class MemoryReading(NamedTuple):
 
 
 class MemorySource(NamedTuple):
+    """The cgroup or machine whose limit binds, and the files that tell of its use."""
+
     kind: MemoryKind
     limit_bytes: int
     folder: str | None  # of the cgroup whose limit binds
@@ -132,7 +136,7 @@ def _kernel_fields(stats: dict[str, int]) -> dict[str, int]:
 
 
 def find_memory(pid: int | str = "self", root: str = "/") -> MemorySource:
-    """`root` is where proc and sys are looked for."""
+    """The source of the limit that binds a process. `root` is where proc and sys are looked for."""
     host_bytes = _read_host(root)["MemTotal"]
     kind, folders = _cgroup_folders(pid, root)
     limit_name, kills_name = (

@@ -15,6 +15,8 @@ SHM = "/dev/shm"
 
 
 class Mount(NamedTuple):
+    """A line of the mount table."""
+
     point: str
     fstype: str
     source: str

@@ -10,6 +10,8 @@ _UNKNOWN_BYTES = (1 << 64) - 1
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU, and its memory at one moment."""
+
     index: int  # as nvidia-smi numbers it
     uuid: str  # hexadecimal digits
     name: str
@@ -19,10 +21,14 @@ class Card:
 
 
 class _Memory(ctypes.Structure):
+    """nvmlMemory_v2_t."""
+
     _fields_ = (("version", ctypes.c_uint), *((name, ctypes.c_uint64) for name in ("all", "kept", "free", "used")))
 
 
 class _Process(ctypes.Structure):
+    """nvmlProcessInfo_t."""
+
     _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_uint64), ("instances", ctypes.c_uint * 2))
 
 

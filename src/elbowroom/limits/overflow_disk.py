@@ -19,7 +19,7 @@ _PTRACE_INTERRUPT, _MAY_TRACE_ALL = 0x4207, 1 << 19
 
 
 def why_unfit(folder: str, mounts: list[Mount]) -> str | None:
-    """Touches no network mount, so it cannot hang."""
+    """Why memory cannot go to a folder. It touches no network mount, so it cannot hang."""
     mount = mount_of(os.path.abspath(folder), mounts)
     if not mount.is_remote:
         mount = mount_of(os.path.realpath(folder), mounts)
@@ -37,7 +37,7 @@ def why_unfit(folder: str, mounts: list[Mount]) -> str | None:
 
 
 def _has_blocks(folder: str) -> bool:
-    """An overlay hides what is under it, but a tmpfs cannot say where a file's blocks are."""
+    """Whether a disk is under an overlay, which hides that: a tmpfs cannot say where a file's blocks are."""
     import fcntl
 
     path = os.path.join(folder, f"{NAME_PREFIX}{os.urandom(4).hex()}")

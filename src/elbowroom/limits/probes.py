@@ -37,21 +37,30 @@ def latest_answers(probes: Sequence[Probe], timeout_s: float) -> list[Any]:
                 _serve(probe, writing)
             os.close(writing)
             selector.register(reading, selectors.EVENT_READ, (pid, answers))
-        while waiting := list(selector.get_map().values()):
-            left_s = deadline - time.monotonic()
-            # On a busy node a probe can be late merely because it is queued for a core.
-            is_over = left_s < 0 and (left_s < -_LONGEST_BUSY_S or not any(_is_running(key.data[0]) for key in waiting))
-            ready = selector.select(0 if is_over else max(left_s, 0.02))
-            for key, _ in ready:
-                chunk = os.read(key.fd, 1 << 20)
-                key.data[1].extend(chunk)
-                if not chunk:
-                    _dismiss(selector, key)
-            if is_over and not ready:
-                for key in waiting:
-                    _dismiss(selector, key)
+        _collect(selector, deadline)
     _reap()
     return [_last_whole(answers) for answers in received]
+
+
+def _collect(selector: selectors.BaseSelector, deadline: float) -> None:
+    """Reads what the probes send until each has ended or is out of time."""
+    while waiting := list(selector.get_map().values()):
+        is_over = _is_too_late(deadline, pids=[key.data[0] for key in waiting])
+        ready = selector.select(0 if is_over else max(deadline - time.monotonic(), 0.02))
+        for key, _ in ready:
+            if chunk := os.read(key.fd, 1 << 20):
+                key.data[1].extend(chunk)
+            else:
+                _dismiss(selector, key)
+        if is_over and not ready:
+            for key in waiting:
+                _dismiss(selector, key)
+
+
+def _is_too_late(deadline: float, pids: list[int]) -> bool:
+    """A probe that is running gets longer: on a busy node it can be late merely because it is queued for a core."""
+    late_s = time.monotonic() - deadline
+    return late_s > _LONGEST_BUSY_S or (late_s > 0 and not any(map(_is_running, pids)))
 
 
 def _serve(probe: Probe, pipe: int) -> NoReturn:

@@ -11,6 +11,8 @@ STATE, PARENT, FLAGS, MAJOR_FAULTS, USER_TICKS, START_TIME, RESIDENT_PAGES, STAR
 
 
 class OpenFile(NamedTuple):
+    """One descriptor of a process."""
+
     fd: int
     link: str  # /proc/PID/fd/N
     target: str  # the link's text
@@ -34,6 +36,8 @@ class OpenFile(NamedTuple):
 
 
 class MappedFile(NamedTuple):
+    """One mapping of a file in a process."""
+
     path: str
     device: int  # on an overlay, that of the layer underneath
     inode: int
@@ -49,12 +53,12 @@ def why_no_proc() -> str | None:
 
 
 def all_pids() -> list[int]:
-    """Raises OSError."""
+    """The ids of all processes. Raises OSError."""
     return sorted(map(int, filter(str.isdecimal, os.listdir("/proc"))))
 
 
 def open_files(pid: int) -> Iterator[OpenFile]:
-    """Touches none of the files, so it cannot hang on a mount."""
+    """A process's descriptors. It touches none of the files, so it cannot hang on a mount."""
     with contextlib.suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/fd"):
             link = f"/proc/{pid}/fd/{name}"

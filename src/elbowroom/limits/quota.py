@@ -89,7 +89,7 @@ def _has_qgroups() -> bool:
 
 
 def _enforced_kinds(folder: str, mount: Mount) -> list[int]:
-    """A filesystem may count usage, and even store limits, without enforcing them."""
+    """The kinds of quota that are enforced. A filesystem may count usage, and even store limits, without that."""
     try:
         (flags,) = struct.unpack_from("H", _quotactl(folder, mount, _Q_XGETQSTAT, _USER, 0), 2)
         return [kind for kind in (_USER, _GROUP, _PROJECT) if flags & (2 << 2 * kind)]

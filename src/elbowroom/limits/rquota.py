@@ -52,6 +52,8 @@ def _export_names(mount: Mount) -> list[str]:
 
 
 class _Server:
+    """An NFS server's RPC services, over one transport."""
+
     def __init__(self, address: str, kind: socket.SocketKind, group: int, deadline: float) -> None:
         self._address, self._kind, self._group, self._deadline = address, kind, group, deadline
 

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from elbowroom.limits.caches import Cache, folder_bytes, known_caches
-from elbowroom.limits.leftovers import DeletedFile, Segment, deleted_files, stale_segments
+from elbowroom.limits.leftovers import DeletedFile, StaleSegment, deleted_files, stale_segments
 from elbowroom.limits.memory import MemoryReading, find_memory
 from elbowroom.limits.mounts import SHM, Capacity, Mount, mount_of, read_mounts, room_at
 from elbowroom.limits.nvml import Card, read_cards
@@ -30,7 +30,7 @@ _PROCESS_SCAN_S = 0.5
 
 
 @dataclass(frozen=True)
-class Place:
+class SurveyedPath:
     """A path, and as much as could be learnt about it. None stands for unknown."""
 
     role: Role
@@ -50,6 +50,8 @@ class Place:
 
 @dataclass(frozen=True)
 class MemorySurvey:
+    """The memory that a job would have here, and where it could overflow to."""
+
     kind: str
     reading: MemoryReading
     host_bytes: int
@@ -61,17 +63,19 @@ class MemorySurvey:
 
 @dataclass(frozen=True)
 class Survey:
+    """All that `check` has learnt. None stands for unknown."""
+
     platform: str
     memory: MemorySurvey | None
     gpus: list[Card] | None
     rlimits: dict[str, int | None]
     hard_rlimits: dict[str, int | None]
-    places: list[Place]
-    unusable_tmpdir: Place | None
-    stale_segments: list[Segment] | None
+    places: list[SurveyedPath]
+    unusable_tmpdir: SurveyedPath | None
+    stale_segments: list[StaleSegment] | None
     deleted_files: list[DeletedFile] | None
 
-    def usable(self, place: Place) -> tuple[int, str] | None:
+    def usable(self, place: SurveyedPath) -> tuple[int, str] | None:
         """The bytes that can be written there as far as is known, and which limit says so."""
         if place.room is None:
             return None
@@ -91,8 +95,8 @@ class Survey:
 def take_survey(paths: Sequence[str], timeout_s: float) -> Survey:
     mounts = read_mounts()
 
-    def place(role: Role, path: str, cache: Cache | None = None) -> Place:
-        return Place(role, path, path, mount_of(os.path.normpath(path), mounts), cache)
+    def place(role: Role, path: str, cache: Cache | None = None) -> SurveyedPath:
+        return SurveyedPath(role, path, path, mount_of(os.path.normpath(path), mounts), cache)
 
     cwd = os.getcwd()
     places = [place("path", str(PurePath(cwd, os.path.expanduser(path)))) for path in dict.fromkeys(paths)]
@@ -130,8 +134,8 @@ def take_survey(paths: Sequence[str], timeout_s: float) -> Survey:
     )
 
 
-def _examine(place: Place, mounts: list[Mount], timeout_s: float) -> Iterator[Place]:
-    """Yields after each step, since the next one may hang."""
+def _examine(place: SurveyedPath, mounts: list[Mount], timeout_s: float) -> Iterator[SurveyedPath]:
+    """Yields what is known of the path after each step, since the next one may hang."""
     for path in _follow_links(place.path):
         place = replace(place, real_path=path, mount=mount_of(os.path.normpath(path), mounts))
         yield place

@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from elbowroom.limits.mounts import SHM
+from elbowroom.limits.mounts import SHM, Capacity
 from elbowroom.limits.platform import is_databricks_workspace, shm_fix, short_lived
+from elbowroom.limits.quota import Quota
 from elbowroom.limits.rlimits import RAISED_ON_DEMAND
-from elbowroom.limits.survey import Place, Survey
+from elbowroom.limits.survey import Survey, SurveyedPath
 from elbowroom.text import counted
 from elbowroom.units import GIB, MIB, format_size
 
@@ -23,6 +24,8 @@ _FEW_HANDLES = 1024
 
 @dataclass(frozen=True)
 class Trap:
+    """A problem that `check` reports, and its fix."""
+
     id: str
     text: str
     fix: str
@@ -44,34 +47,42 @@ def _unanswered(survey: Survey) -> Iterator[Trap]:
 
 
 def _nearly_full(survey: Survey) -> Iterator[Trap]:
-    def is_low(free: int | None, total: int | None, plenty: int) -> bool:
-        return free is not None and total is not None and free < min(total * _NEARLY_FULL_SHARE, plenty)
-
     seen = set()
     for place in survey.places:
         room, quota, point = place.room, place.quota, place.mount.point
         if room is None or place.mount.read_only or (point, room.total_bytes, quota) in seen:
             continue
         seen.add((point, room.total_bytes, quota))
-        survey_with = f"du -xh --max-depth=2 {shlex.quote(point)} | sort -h | tail"
-        if is_low(room.free_bytes, room.total_bytes, _NEARLY_FULL_BYTES):
-            text = f"{point} is nearly full: {format_size(room.free_bytes)} of {format_size(room.total_bytes)} free"
-            if place.role == "shm":
-                yield Trap("full-shm", text + "; locks and loader batches need it", f"see whose it is: ls -lS {SHM}")
-            else:
-                yield Trap("nearly-full", text, f"find what is large: {survey_with}")
-        if is_low(room.free_inodes, room.total_inodes, _NEARLY_FULL_INODES):
-            yield Trap(
-                "few-inodes",
-                f"{point} has room for only {counted(room.free_inodes or 0, 'more file')}, whatever df -h shows",
-                f"find the folders with many files: du -x --inodes --max-depth=2 {shlex.quote(point)} | sort -n | tail",
-            )
-        if quota and is_low(quota.free_bytes, quota.limit_bytes, _NEARLY_FULL_BYTES):
-            text = f"your quota on {point} has {format_size(quota.free_bytes or 0)} left, whatever df shows"
-            yield Trap("quota", text, "delete or move files of yours there, or ask for a larger quota")
-        if quota and is_low(quota.free_inodes, quota.limit_inodes, _NEARLY_FULL_INODES):
-            text = f"your quota on {point} allows only {counted(quota.free_inodes or 0, 'more file')}"
-            yield Trap("quota", text, "pack small files into archives, or ask for a larger file quota")
+        yield from _little_room(point, room, is_shm=place.role == "shm")
+        if quota:
+            yield from _little_quota(point, quota)
+
+
+def _is_low(free: int | None, total: int | None, plenty: int) -> bool:
+    return free is not None and total is not None and free < min(total * _NEARLY_FULL_SHARE, plenty)
+
+
+def _little_room(point: str, room: Capacity, *, is_shm: bool) -> Iterator[Trap]:
+    if _is_low(room.free_bytes, room.total_bytes, _NEARLY_FULL_BYTES):
+        text = f"{point} is nearly full: {format_size(room.free_bytes)} of {format_size(room.total_bytes)} free"
+        if is_shm:
+            yield Trap("full-shm", text + "; locks and loader batches need it", f"see whose it is: ls -lS {SHM}")
+        else:
+            command = f"du -xh --max-depth=2 {shlex.quote(point)} | sort -h | tail"
+            yield Trap("nearly-full", text, f"find what is large: {command}")
+    if _is_low(room.free_inodes, room.total_inodes, _NEARLY_FULL_INODES):
+        text = f"{point} has room for only {counted(room.free_inodes or 0, 'more file')}, whatever df -h shows"
+        command = f"du -x --inodes --max-depth=2 {shlex.quote(point)} | sort -n | tail"
+        yield Trap("few-inodes", text, f"find the folders with many files: {command}")
+
+
+def _little_quota(point: str, quota: Quota) -> Iterator[Trap]:
+    if _is_low(quota.free_bytes, quota.limit_bytes, _NEARLY_FULL_BYTES):
+        text = f"your quota on {point} has {format_size(quota.free_bytes or 0)} left, whatever df shows"
+        yield Trap("quota", text, "delete or move files of yours there, or ask for a larger quota")
+    if _is_low(quota.free_inodes, quota.limit_inodes, _NEARLY_FULL_INODES):
+        text = f"your quota on {point} allows only {counted(quota.free_inodes or 0, 'more file')}"
+        yield Trap("quota", text, "pack small files into archives, or ask for a larger file quota")
 
 
 def _shm(survey: Survey) -> Iterator[Trap]:
@@ -127,10 +138,10 @@ def _tmpdir(survey: Survey) -> Iterator[Trap]:
 
 
 def _caches(survey: Survey) -> Iterator[Trap]:
-    def room_bytes(place: Place) -> int:
+    def room_bytes(place: SurveyedPath) -> int:
         return (survey.usable(place) or (0, ""))[0]
 
-    cramped: dict[str, list[Place]] = {}
+    cramped: dict[str, list[SurveyedPath]] = {}
     for place in survey.places:
         if place.cache and place.room and room_bytes(place) < _CACHE_ROOM_BYTES:
             cramped.setdefault(place.mount.point, []).append(place)
@@ -172,7 +183,7 @@ def _output_folders(survey: Survey) -> Iterator[Trap]:
             yield Trap("short-lived", f"{place.path} may not last: {why}", "keep results on storage that lasts")
 
 
-def output_places(survey: Survey) -> list[Place]:
+def output_places(survey: Survey) -> list[SurveyedPath]:
     """Where the job is going to write: the paths that were given, or else the working folder."""
     given = [place for place in survey.places if place.role == "path"]
     return given or [place for place in survey.places if place.role == "cwd"]

@@ -10,7 +10,7 @@ _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")  # every sandbox mounts its own
 
 
 class View:
-    """Reads only /proc, so it cannot hang. Raises OSError once the process has ended."""
+    """A process's mounts beside ours. It reads only /proc, so it cannot hang. Raises OSError once that has ended."""
 
     def __init__(self, pid: int) -> None:
         self._theirs, self._ours = read_mounts(f"/proc/{pid}/mountinfo"), read_mounts()
@@ -25,7 +25,7 @@ class View:
         return _outline(self._theirs) == _outline(self._ours)
 
     def our_path(self, their_path: str) -> str | None:
-        """None for a file that cannot be reached from here, as on a tmpfs of the sandbox's own."""
+        """Our path to their file; None if it cannot be reached from here, as on a tmpfs of the sandbox's own."""
         theirs = mount_of(their_path, self._theirs)
         on_disk = _rebased(their_path, theirs.point, theirs.root)
         paths = []

@@ -34,6 +34,8 @@ _CHECK_LIFE_S = 1.0
 
 
 class RunClient:
+    """Sends a message to every live supervisor of a run, and gathers the replies."""
+
     def __init__(self, journal_paths: Iterable[Path]) -> None:
         self.starts: dict[Path, Start] = {
             path: start for path in journal_paths if is_live(path) and (start := read_start(path))
@@ -116,7 +118,7 @@ class RunClient:
 
 
 def _is_within_reach(start: Start) -> bool:
-    """A supervisor's socket has a name only in its own network namespace."""
+    """Whether a supervisor's socket can be reached: it has a name only in its own network namespace."""
     with contextlib.suppress(OSError):
         if "pid" in start and is_local(start.get("identity")):
             return os.path.samefile(f"/proc/{start['pid']}/ns/net", "/proc/self/ns/net")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from elbowroom.diagnosis.folders import folder_variables
 from elbowroom.errors import ElbowroomError
 from elbowroom.journal import give_up_reasons, runs
-from elbowroom.journal.liveness import HEARTBEAT_S
+from elbowroom.journal.liveness import HEARTBEAT_S, SHARED_HEARTBEAT_S
 from elbowroom.limits.rlimits import raise_own_limits, read_rlimits
 from elbowroom.protocol import requests
 from elbowroom.protocol.shared_state import GIVEN_UP_ON_SIGNAL
@@ -56,22 +56,25 @@ Arguments = ParamSpec("Arguments")
 P = TypeVar("P", bound=Part)
 
 _STUCK_S = 15.0
-_BUSY_SHARE, _MOST_BUSY_WAITS = 0.03, 8  # one that uses this much of a core is only slow, as on a crowded machine
+_BUSY_SHARE, _MOST_BUSY_WAITS = 0.03, 8  # a service thread that uses this much of a core is slow, not stuck
 _SAME_PRESS_S = 0.2  # a launcher may pass on the signal that the terminal has already sent
 _INSISTING_S = 30.0
 
 
 class _Heartbeat(Part):
+    """Touches the journal, to show other nodes that the run is live, and tries again to write what is pending."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
 
     def tick(self, now: float) -> float:
         self.run.loop.on_mount(JOURNAL, self.run.journal.heartbeat)
-        return HEARTBEAT_S if self.run.journal.path else 5.0
+        is_urgent = self.run.identity.is_on_cluster or not self.run.journal.path
+        return SHARED_HEARTBEAT_S if is_urgent else HEARTBEAT_S
 
 
 class Supervisor:
-    """Starts no thread before `start`, so the job can be forked in between."""
+    """A run's parts and threads. No thread starts before `start`, so the job can be forked until then."""
 
     def __init__(
         self,
@@ -183,7 +186,7 @@ class Supervisor:
             since_s, self._interrupted_at = time.monotonic() - self._interrupted_at, time.monotonic()
             if _SAME_PRESS_S < since_s < _INSISTING_S:
                 message: Message = {"type": "give_up", "reason": give_up_reasons.CTRL_C_TWICE}
-                self.run.loop.post(lambda: self.run.loop.tell(lambda part: part.on_message(message, 0)))
+                self.run.loop.post(lambda: self.run.loop.deliver(message, 0))
 
     def stop(self, end: JobEnd) -> bool:
         """Begins the last steps. False if the service thread is stuck, most likely on a hung mount."""
@@ -207,7 +210,7 @@ class Supervisor:
             self.run.report_bug(error, "nothing is guarded any more")
 
     def _on_packet(self, client: Client, packet: bytes) -> None:
-        """On the server's thread, which touches no disk, so that shared memory is served even when a mount hangs."""
+        """Routes a packet. The server's thread touches no disk, so shared memory is served even when a mount hangs."""
         run = self.run
         if packet.startswith(b"{"):
             run.loop.post(lambda: self._on_message(client, packet))
@@ -235,8 +238,8 @@ class Supervisor:
         elif message.get("type") == "leave" and self._on_leave:
             self._on_leave(client, message)
         elif "type" in message:
-            replies = list(self.run.loop.each(lambda part: part.on_message(message, client.pid)))
-            requests.answer(client.connection, json.dumps(next(filter(None, replies), {})).encode())
+            reply = self.run.loop.deliver(message, client.pid)
+            requests.answer(client.connection, json.dumps(reply or {}).encode())
 
     def _serve(self) -> None:
         run = self.run
@@ -254,7 +257,7 @@ class Supervisor:
             self._finished.set()
 
     def _judged(self, end: JobEnd) -> JobEnd:
-        """Ray ends every worker with status 1 or a signal, also when all its tasks succeeded."""
+        """The end that counts. Ray ends every worker with status 1 or a signal, also when all its tasks succeeded."""
         if not self.run.identity.member.is_pooled or end.code == 0:
             return end
         journal = self.run.journal.read_back()

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import os
 import re
 import time
 from functools import partial
 from typing import TYPE_CHECKING
 
-from elbowroom.journal.liveness import SHARED_HEARTBEAT_S
 from elbowroom.journal.runs import TROUBLE
 from elbowroom.supervisor.cluster.deadlines import Deadlines
 from elbowroom.supervisor.cluster.mailbox import Mailbox
@@ -38,6 +35,8 @@ _MOST_RANK_EXITS = 16
 
 
 class Cluster(Part):
+    """Records which rank met trouble, and runs the deadlines and the mailbox."""
+
     def __init__(self, run: Run, holds: Holds) -> None:
         self.run = run
         self._deadlines = Deadlines(run, holds)
@@ -45,20 +44,15 @@ class Cluster(Part):
         self._ranks: dict[int, int] = {}  # by process
         self._marker: Path | None = None
         self._has_begun = False
-        self._is_on_cluster = run.identity.may_have_peers or "SLURM_JOB_ID" in os.environ
-        self._beat_at = 0.0 if self._is_on_cluster else math.inf
 
     def tick(self, now: float) -> float:
         if not self._has_begun:
             self._has_begun = True
             self._deadlines.begin()
-            if self._is_on_cluster:
+            if self.run.identity.is_on_cluster:
                 self._mailbox.prepare()
         self._deadlines.check_end()
-        if now >= self._beat_at:
-            self._beat_at = now + SHARED_HEARTBEAT_S
-            self.run.loop.on_mount(JOURNAL, self.run.journal.heartbeat)
-        return min(self._mailbox.check(), self._beat_at - now)
+        return self._mailbox.check()
 
     def advice(self, hold: HeldCall) -> list[str]:
         return self._deadlines.advice()
@@ -109,7 +103,7 @@ class Cluster(Part):
             self._marker = marker
 
     def _rank_of(self, pid: int) -> int | None:
-        """A loader's worker or a helper counts as the rank that started it."""
+        """The rank of a process. A loader's worker or a helper counts as the rank that started it."""
         if not (self._ranks or self.run.identity.member.has_ranks):
             return None
         ancestor = pid

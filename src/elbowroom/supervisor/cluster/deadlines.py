@@ -22,7 +22,7 @@ _ASK_SPACING_S = 0.02  # between nodes, to spare the controller
 
 
 class Deadlines:
-    """Service thread only, except that squeue is asked from a timer."""
+    """Shortens the wait to fit the deadlines. Service thread only, except that squeue is asked from a timer."""
 
     def __init__(self, run: Run, holds: Holds) -> None:
         self._run, self._holds = run, holds
@@ -47,7 +47,7 @@ class Deadlines:
             self.ask_slurm(after_s=self._task * _ASK_SPACING_S)
 
     def check_end(self) -> None:
-        """A job whose time limit was extended must not go without holds from its old end on."""
+        """Asks Slurm again near the job's end: if its time limit was extended, it must not go without holds."""
         self._run.loop.assert_here()
         if self._ends_at and time.time() > self._ends_at - 2 * _ASK_AGAIN_S:
             self.ask_slurm(after_s=self._task * _ASK_SPACING_S)
@@ -70,7 +70,7 @@ class Deadlines:
             self._holds.set_wait(min(default_wait_s(), (self._timeout_s or math.inf) * _WAIT_SHARE))
 
     def ask_slurm(self, after_s: float = 0.0) -> None:
-        """The variable is never updated, but a time limit can be."""
+        """Asks squeue for the job's end, since a time limit can change while SLURM_JOB_END_TIME does not."""
         self._run.loop.assert_here()
         if self._slurm_job and time.monotonic() - self._asked_at > _ASK_AGAIN_S:
             self._asked_at = time.monotonic()
@@ -100,7 +100,7 @@ class Deadlines:
         self._run.shared.latest_end_ms = max(1, round((time.monotonic() + ends_at - time.time() - margin_s) * 1000))
 
     def ask_why_stopped(self) -> None:
-        """One task asks for all: the verdict on the run goes by any node's answer."""
+        """Records whether Slurm's time limit ended the job. One task asks for all, as any node's answer will do."""
         self._run.loop.assert_here()
         if self._slurm_job and not self._task:
             state, reason, _ = self._squeue()

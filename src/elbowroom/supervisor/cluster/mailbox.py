@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.holds.holds import Holds
 
 _BUSY_S, _IDLE_S, _SLOWEST_S = 0.2, 1.0, 5.0
-_LOOKS_PER_S = 500  # by all the nodes of a run together
+_POLLS_PER_S = 500  # by all the nodes of a run together
 _FOLLOWED_S = 30.0  # how long the asker is kept up to date
 
 
 class Mailbox:
-    """Service thread only."""
+    """Polls the run's folder for requests, and keeps the reply file up to date. Service thread only."""
 
     def __init__(self, run: Run, holds: Holds) -> None:
         self._run, self._holds = run, holds
@@ -34,7 +34,7 @@ class Mailbox:
         self._largest_files: Reply | None = None
         self._followed_until = 0.0
         self._written: dict[str, object] = {}
-        self._is_first_look = True
+        self._is_first_poll = True
 
     def prepare(self) -> None:
         from elbowroom.journal.mail import prepare_reply
@@ -49,7 +49,7 @@ class Mailbox:
         self._seen.update(request_names)
 
     def check(self) -> float:
-        """Returns the seconds until the next look. Raises OSError, with nothing taken, if the folder hangs."""
+        """Returns the seconds until the next poll. Raises OSError, with nothing taken, if the folder hangs."""
         self._run.loop.assert_here()
         if not (journal := self._run.journal.path):
             return _SLOWEST_S
@@ -61,31 +61,36 @@ class Mailbox:
         self._refusals = {name: refusal for name, refusal in self._refusals.items() if name in requests}
         if asked:
             self._take(asked)
-        self._is_first_look = False
+        self._is_first_poll = False
         is_followed = bool(requests) and time.monotonic() < self._followed_until
         if is_followed:
             self._reply(journal)
         pace_s = _BUSY_S if is_followed or self._holds.waiting else _IDLE_S
-        return min(max(pace_s, len(names) / _LOOKS_PER_S), _SLOWEST_S)
+        return min(max(pace_s, len(names) / _POLLS_PER_S), _SLOWEST_S)
 
     def _take(self, asked: dict[str, RunMessage | None]) -> None:
         self._followed_until = time.monotonic() + _FOLLOWED_S
         if queries := [name for name, message in asked.items() if message and message["type"] == "census"]:
-            self._state_of_files = self._deliver({"type": "census"})
+            self._state_of_files = self._run.loop.deliver({"type": "census"}, 0) or {}
             self._refusals |= dict.fromkeys(queries)
         for name, message in asked.items():
-            # A supervisor that starts later takes on what the run was allowed, but gives up no wait of its own.
-            if message and message["type"] == "give_up" and not self._is_first_look:
-                self._carry_out(name, message)
-            elif message and message["type"] == "room" and not self._run.options.observe:
-                threading.Thread(target=self._try_folders, args=(name, message), name="mail", daemon=True).start()
-            elif message and message["type"] == "largest":
-                self._largest_files, self._refusals[name] = self._deliver(message), None
-            elif name not in queries:
-                self._refusals[name] = self._ask_holds({"type": "room"}).get("refused")
+            if name not in queries:
+                self._take_one(name, message)
+
+    def _take_one(self, name: str, message: RunMessage | None) -> None:
+        # A supervisor that starts later takes on what the run was allowed, but gives up no wait of its own.
+        if message and message["type"] == "give_up" and not self._is_first_poll:
+            self._carry_out(name, message)
+        elif message and message["type"] == "room" and not self._run.options.observe:
+            threading.Thread(target=self._try_folders, args=(name, message), name="mail", daemon=True).start()
+        elif message and message["type"] == "largest":
+            self._largest_files = self._run.loop.deliver(message, 0)
+            self._refusals[name] = None
+        else:
+            self._refusals[name] = self._ask_holds({"type": "room"}).get("refused")
 
     def _try_folders(self, name: str, message: RoomMessage) -> None:
-        """On a thread of its own, since a folder may be on a mount that hangs."""
+        """Checks a request's spill folders, on a thread of its own, since one may be on a mount that hangs."""
         from elbowroom.fileops.spill_store import check_spill_folder
 
         try:
@@ -103,11 +108,7 @@ class Mailbox:
             self._given_up_on = reply.get("held", 0)
 
     def _ask_holds(self, message: RoomMessage | GiveUpMessage) -> HoldsReply:
-        return cast("HoldsReply", self._deliver(message))
-
-    def _deliver(self, message: RunMessage) -> Reply:
-        replies = list(self._run.loop.each(lambda part: part.on_message(message, 0)))
-        return next((reply for reply in replies if reply), cast("HoldsReply", {}))
+        return cast("HoldsReply", self._run.loop.deliver(message, 0) or {})
 
     def _reply(self, journal: Path) -> None:
         from elbowroom.journal.mail import id_of, write_reply
@@ -120,7 +121,7 @@ class Mailbox:
             "census": self._state_of_files,
         }
         if reply != self._written:
-            with contextlib.suppress(OSError):  # tried again at the next look, when a remedy may have made room
+            with contextlib.suppress(OSError):  # tried again at the next poll, when a remedy may have made room
                 self._run.loop.on_mount(JOURNAL, partial(write_reply, journal, reply))
                 self._written = reply
 
@@ -132,7 +133,7 @@ class Mailbox:
 
 
 def _read_requests(paths: list[Path]) -> dict[str, RunMessage | None]:
-    """By name; None for one that is damaged."""
+    """The requests by name; None for one that is damaged."""
     from elbowroom.journal.mail import read_request
 
     return {path.name: cast("RunMessage", read_request(path)) or None for path in paths}

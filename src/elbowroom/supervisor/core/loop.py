@@ -8,13 +8,16 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from elbowroom.protocol.shared_state import SharedState
-from elbowroom.supervisor.core.errand import Errand
 from elbowroom.supervisor.core.files import FileTable
 from elbowroom.supervisor.core.mounts import Mounts
 from elbowroom.supervisor.core.part import Part
+from elbowroom.supervisor.core.pending_call import PendingCall
+
+if TYPE_CHECKING:
+    from elbowroom.protocol.messages import Message, Reply
 
 T = TypeVar("T")
 
@@ -24,7 +27,7 @@ _AFTER_ERROR_S = 1.0
 
 
 class Loop:
-    """`post`, `ask`, `catch_up`, `on_mount` and `stop` are for any thread."""
+    """Runs the parts on the service thread. Any thread may call `post`, `ask`, `catch_up`, `on_mount` and `stop`."""
 
     def __init__(
         self, shared: SharedState, files: FileTable, mounts: Mounts, report_bug: Callable[[Exception, str], None]
@@ -44,7 +47,7 @@ class Loop:
         assert self._service_thread in (None, threading.get_ident()), "not on the service thread"
 
     def on_mount(self, point: str, function: Callable[[], T]) -> T:
-        """For whatever may block on a mount; see `Mounts.call`."""
+        """Calls a function that may block on a mount; see `Mounts.call`."""
         return self._mounts.call(point, function)
 
     def post(self, task: Callable[[], object]) -> None:
@@ -60,9 +63,9 @@ class Loop:
         """What `function` returns or raises on the service thread. Raises TimeoutError if that thread is stuck."""
         if self._service_thread in (None, threading.get_ident()):
             return function()
-        errand = Errand(function)
-        self.post(errand.run)
-        return errand.result(_CATCH_UP_S)
+        call = PendingCall(function)
+        self.post(call.run)
+        return call.result(_CATCH_UP_S)
 
     def catch_up(self, *, everything: bool = True) -> bool:
         """Tells `files` and the parts all that the job has reported so far. False if some of it is still unread."""
@@ -96,6 +99,11 @@ class Loop:
     def tell(self, call: Callable[[Part], object]) -> None:
         for _ in self.each(call):
             pass
+
+    def deliver(self, message: Message, pid: int) -> Reply | None:
+        """Hands a message to every part, and returns the first reply. `pid` is 0 where no process here has sent it."""
+        replies = list(self.each(lambda part: part.on_message(message, pid)))
+        return next(filter(None, replies), None)
 
     def _switch_off(self, part: Part, error: Exception) -> None:
         self._report_bug(error, f"{type(part).__name__} is switched off")

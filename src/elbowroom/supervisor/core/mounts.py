@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from elbowroom.limits.mounts import Mount, mount_of, read_mounts
-from elbowroom.supervisor.core.errand import Errand
+from elbowroom.supervisor.core.pending_call import PendingCall
 
 T = TypeVar("T")
 
@@ -18,17 +18,17 @@ class _Runner:
     """The thread that makes the calls on one mount, in order."""
 
     def __init__(self) -> None:
-        self.errands: queue.SimpleQueue[Errand[Any]] = queue.SimpleQueue()
-        self.latest: Errand[Any] | None = None
+        self.calls: queue.SimpleQueue[PendingCall[Any]] = queue.SimpleQueue()
+        self.latest: PendingCall[Any] | None = None
         threading.Thread(target=self._run, name="mount", daemon=True).start()
 
     def _run(self) -> None:
         while True:
-            self.errands.get().run()
+            self.calls.get().run()
 
 
 class Mounts:
-    """May be used from any thread."""
+    """The mount table, and a thread for each mount that may hang. Any thread may use it."""
 
     def __init__(self) -> None:
         self._table: list[Mount] = []  # replaced, never changed
@@ -37,7 +37,7 @@ class Mounts:
         self._protected_thread: int | None = None
 
     def holding(self, real_path: str, device: int = 0) -> Mount:
-        """`device` is the file's, when known: one not seen before means that the mounts may have changed."""
+        """The mount of a path. The table is read anew unless `device`, the file's, has been seen before."""
         if device not in self._devices or not device:
             with contextlib.suppress(OSError):  # the table as it was has to do, and the next call tries again
                 self._table = read_mounts()
@@ -57,12 +57,12 @@ class Mounts:
             return function()
         if point not in self._runners:
             self._runners[point] = _Runner()
-        runner, errand = self._runners[point], Errand(function)
+        runner, call = self._runners[point], PendingCall(function)
         is_stuck = runner.latest is not None and not runner.latest.done.is_set()
         if may_be_late or not is_stuck:
-            runner.latest = errand
-            runner.errands.put(errand)
-        return errand.result(0 if is_stuck else _TIMEOUT_S)
+            runner.latest = call
+            runner.calls.put(call)
+        return call.result(0 if is_stuck else _TIMEOUT_S)
 
     def await_late_calls(self, point: str) -> None:
         """Gives a mount that was slow one more chance, since the calls that wait for it would end with the process."""

@@ -16,6 +16,8 @@ _KEPT_NOTICES = 500
 
 
 class Notices:
+    """The queue of lines for the user."""
+
     def __init__(self, fd: int = 2) -> None:
         self._fd = fd
         self._listeners: dict[Client, Callable[[int, str], bool] | None] = {}

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class JobEnd(NamedTuple):
-    """Both are None for a job whose exit status cannot be known: a process that called `guard()`."""
+    """How the job ended. Both are None where that cannot be known: for a process that called `guard()`."""
 
     code: int | None = None
     signal: int | None = None
@@ -24,7 +24,7 @@ class JobEnd(NamedTuple):
 
 
 class Part:
-    """Made before the job starts, when it may refuse the options by raising UsageError.
+    """One piece of a supervisor. Made before the job starts, when it may refuse the options by raising UsageError.
 
     From `tick` on, every method runs on the service thread and must return promptly. An OSError from one is taken for
     a mount's passing trouble, and costs only that call.
@@ -51,7 +51,7 @@ class Part:
         return None
 
     def on_record(self, record: Record) -> None:
-        """A record went into the journal (or would have, had its ration allowed)."""
+        """A record went into the journal (or would have, had its budget allowed)."""
 
     def on_hold(self, hold: HeldCall) -> bool:
         """A call is short of room. True means: a remedy is at work, and will call `hold.remedy_finished`."""

@@ -18,7 +18,7 @@ BOOT_FOLDER = os.path.join(_PACKAGE, "injob", "boot")
 
 
 def why_no_library() -> str | None:
-    """None when the preload library can be used."""
+    """Why the preload library cannot be used here; None when it can."""
     try:
         os.confstr("CS_GNU_LIBC_VERSION")
     except (AttributeError, ValueError, OSError):
@@ -53,13 +53,13 @@ def _first_in(entries: str | None, entry: str) -> str:
 
 
 def _last_in(entries: str | None, entry: str) -> str:
-    """Last, because a sanitizer's runtime insists on being first, and a tracer should see the job's own calls."""
+    """LD_PRELOAD with `entry` last: a sanitizer insists on being first, and a tracer should see the job's own calls."""
     others = [other for other in (entries or "").replace(" ", ":").split(":") if other]
     return ":".join([*(other for other in others if os.path.basename(other) != os.path.basename(entry)), entry])
 
 
 def _nameable(path: str, separators: str) -> str:
-    """A list of paths has no way to quote its separators, so such a path is reached through a symlink."""
+    """The path, or a symlink to it if it has one of the separators, which a list of paths has no way to quote."""
     if not any(separator in path for separator in separators):
         return path
     import hashlib

@@ -30,7 +30,7 @@ class ProcessTree:
         return sorted(members if self._with_root else members - {self._root})
 
     def has(self, pid: int) -> bool:
-        """Looks afresh, since the id may have been another process's at the last scan."""
+        """Whether a process is the job's. It reads afresh, since the id may have been another's at the last scan."""
         while pid and pid != self._root:
             pid = parent_of(pid)
         return bool(pid)
@@ -61,6 +61,6 @@ def _strangers_so_far() -> set[int]:
 
 
 def parent_of(pid: int) -> int:
-    """0 for a process that has ended."""
+    """The parent's id; 0 for a process that has ended."""
     fields = stat_fields(pid)
     return int(fields[PARENT]) if fields else 0

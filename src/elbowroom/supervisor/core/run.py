@@ -27,7 +27,7 @@ JOURNAL = "the journal's mount"  # for `Loop.on_mount`; which one it is can chan
 
 
 class Run:
-    """Methods may be called from any thread."""
+    """A run's options, journal, files and loop. Its methods may be called from any thread."""
 
     def __init__(self, options: Options, identity: Identity, processes: ProcessTree, notices: Notices) -> None:
         self.options = options

@@ -18,7 +18,7 @@ _GO_INSIDE = "  to guard it in full, start elbowroom run inside the sandbox, or 
 
 
 def say_shut_out(run: Run, pid: int, reason: str) -> None:
-    """Once in a run. From any thread, while the process is still there."""
+    """Says once in a run that a process cannot be guarded. Any thread may call it, while the process is there."""
     _say(run, "shut out", pid, f"cannot guard {{}} ({reason}), so it will fail if a disk fills")
 
 
@@ -33,7 +33,7 @@ def _say(run: Run, key: str, pid: int, sentence: str) -> None:
 
 
 class Sandboxes:
-    """For the server's thread."""
+    """Screens the requests of sandboxed processes, on the server's thread."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from elbowroom.errors import ElbowroomError
 from elbowroom.journal import runs
-from elbowroom.journal.liveness import is_local, process_identity
+from elbowroom.journal.liveness import is_local, process_identity, read_exit
 from elbowroom.limits.memory import find_memory
 from elbowroom.protocol import requests
 from elbowroom.supervisor.core.notices import Notices
@@ -30,15 +31,17 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
+    gc.freeze()  # see cli/run.py; `guard()` has switched it off for the imports
+    gc.enable()
     request = json.load(sys.stdin)
-    # Out of the caller's family, so that its wait() and its clean-up of children pass us by.
+    # The fork leaves the caller's family, so that its wait() and its clean-up of children pass us by.
     if os.fork():
         os._exit(0)
-    # Slurm signals every process of a step, and the job may still want to save.
+    # Signals are blocked, since Slurm signals every process of a step, and the job may still want to save.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        attendant = _Attendant(request)
-        answer = attendant.start(request["command"])
+        supervisor = _AttachedSupervisor(request)
+        answer = supervisor.start(request["command"])
     except ElbowroomError as error:
         answer = {"refused": str(error)}
     except Exception as error:
@@ -46,11 +49,13 @@ def main() -> None:
     print(json.dumps(answer), flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     if "variables" in answer:
-        attendant.stay_to_the_end()
+        supervisor.stay_to_the_end()
     os._exit(0)
 
 
-class _Attendant:
+class _AttachedSupervisor:
+    """A supervisor that stays until its process leaves the guard or ends."""
+
     def __init__(self, request: dict[str, Any]) -> None:
         self._pid = request["pid"]
         self._identity = process_identity(self._pid)
@@ -102,26 +107,29 @@ def _answer(client: Client, reply: LinesReply) -> None:
 
 
 def _tell_of_killed_forerunner(run: Run) -> None:
-    """A kernel that the OOM killer took could say nothing itself, so its successor does."""
+    """Says why the last process guarded in this folder died, since a kernel that the OOM killer took could not."""
     with contextlib.suppress(OSError, ElbowroomError):
-        earlier = (past for past in reversed(runs.list_runs()) if past.start.get("guest"))
+        earlier = (past for past in reversed(runs.list_runs(containing=b'"guest"')) if past.start.get("guest"))
         last = next((past for past in earlier if past.start.get("cwd") == run.cwd), None)
-        if not last:
+        if not last or not _has_ended(last, run.identity.node):
             return
-        guest = last.start["guest"]
-        if is_local(guest["identity"]):
-            if process_identity(guest["pid"]) == guest["identity"]:
-                return
-            deadline = time.monotonic() + 5  # its supervisor may not have noticed yet
-            while last.is_live and time.monotonic() < deadline:
-                time.sleep(0.05)
-        elif last.start.get("node") != run.identity.node and last.is_live:
+        if all(end and not end["signal"] for end in map(read_exit, last.paths)):
             return
-        end = last.journals[0].exit
-        if end is None or end["signal"]:
-            from elbowroom.diagnosis.runs import explain_run
+        from elbowroom.diagnosis.runs import explain_run
 
-            verdict = explain_run(last.journals, live=False)
-            if verdict.cause != "none":
-                ago = format_duration(max(1, time.time() - last.journals[0].records[-1]["t"]))
-                run.notices.say((f"the last process guarded here (run {last.id}) died {ago} ago:", *verdict.lines()))
+        verdict = explain_run(last.journals, live=False)
+        if verdict.cause != "none":
+            ago = format_duration(max(1, time.time() - last.journals[0].records[-1]["t"]))
+            run.notices.say((f"the last process guarded here (run {last.id}) died {ago} ago:", *verdict.lines()))
+
+
+def _has_ended(past: runs.StoredRun, node: str) -> bool:
+    guest = past.start["guest"]
+    if not is_local(guest["identity"]):
+        return past.start.get("node") == node or not past.is_live
+    if process_identity(guest["pid"]) == guest["identity"]:
+        return False
+    deadline = time.monotonic() + 5  # its supervisor may not have noticed yet
+    while past.is_live and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return True

@@ -65,6 +65,8 @@ class _Witness:
 
 
 class Job:
+    """The job's first process."""
+
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ALL)
         self._ignored = {number for number in _ALL if signal.getsignal(number) == signal.SIG_IGN}

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from elbowroom.protocol.messages import OptionsReply
 
 _TIMEOUT_S = 10.0
-_REMEDIES = ("spill", "thin", "keep", "on_full")  # leave to move or delete files, which this command line does not show
 
 
 def inherit(options: Options, given_flags: Collection[str]) -> tuple[Options, str | None]:
@@ -39,7 +38,7 @@ def inherit(options: Options, given_flags: Collection[str]) -> tuple[Options, st
     wants_to_act = any(option.name in given_flags for option in INHERITED if option.name != "notify")
     if inherited.get("observe") and wants_to_act:
         notice = f"{outer_run} only observes, so this one does too; ELBOWROOM_OBSERVE=0 lets it act"
-    elif remedies := [name for name in _REMEDIES if inherited.get(name)]:
-        flags = " and ".join(f"--{name.replace('_', '-')}" for name in remedies)
-        notice = f"this run takes {flags} from {outer_run}"
+    elif remedies := [option.flag for option in INHERITED if option.is_remedy and inherited.get(option.field)]:
+        # These allow moving or deleting files, which this command line does not show.
+        notice = f"this run takes {' and '.join(remedies)} from {outer_run}"
     return Options(**vars(options) | inherited), notice

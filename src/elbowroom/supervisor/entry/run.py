@@ -105,7 +105,7 @@ def _plug_standard_descriptors() -> set[int]:
 
 
 def _let_go_of(fds: set[int]) -> None:
-    """So that the other end of a pipe learns at once when the job closes it."""
+    """Points the descriptors at /dev/null, so that a pipe's other end learns at once when the job closes it."""
     null = os.open(os.devnull, os.O_RDWR)
     for fd in fds:
         os.dup2(null, fd)

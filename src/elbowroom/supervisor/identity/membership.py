@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from elbowroom.supervisor.identity.tasks import Task, batch_job, batch_task, mpi_task, number
+from elbowroom.supervisor.identity.tasks import SlurmStep, Task, batch_job, batch_task, mpi_task, number, slurm_step
 
 _TORCH_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
 _SWITCHES = (
@@ -20,6 +20,7 @@ _DEEPSPEED_NAMES = (
     "num_nodes num_gpus num_accelerators node_rank master_addr master_port "
     "module no_python no_local_rank no_ssh no_ssh_check force_multi save_pid bind_cores_to_rank quiet"
 )
+_FULL_NAMES = {"torchrun": _TORCHRUN_NAMES, "deepspeed": _DEEPSPEED_NAMES, "accelerate": ""}
 _SYNONYMS = {
     "num_nodes": "nnodes",
     "num_gpus": "nproc_per_node",
@@ -30,10 +31,11 @@ _SYNONYMS = {
     "main_process_ip": "master_addr",
     "main_process_port": "master_port",
 }
-_SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers the batch script and salloc's shell from here
 
 
 class Membership(NamedTuple):
+    """A supervisor's place in its job."""
+
     name: str | None = None
     key: str | None = None  # the same on every node of the job; None for a supervisor that is alone
     is_exact: bool = False  # no later job can have this key
@@ -46,6 +48,8 @@ class Membership(NamedTuple):
 
 
 class _Torch(NamedTuple):
+    """What torchrun, accelerate or deepspeed says of the job."""
+
     run_id: str | None = None
     address: str | None = None
     port: str | None = None
@@ -56,47 +60,58 @@ class _Torch(NamedTuple):
     is_outside: bool = False  # the supervisor is around the launcher
 
 
+_Position = tuple[str | None, int | None, int | None]  # seat, size and rank
+
+
 def read_membership(name: str | None, command: Sequence[str], environment: Mapping[str, str]) -> Membership:
     if ray_job := _ray_job(command, environment):
         ray_name = name or f"ray-{environment['RAY_JOB_ID']}"
         return Membership(ray_name, f"{name}/{ray_job}", is_exact=True, is_pooled=True)
     torch = _around_launcher(command, environment) or _inside_launcher(environment)
-    job, step = environment.get("SLURM_JOB_ID"), number(environment.get("SLURM_STEP_ID"))
-    step = step if job and step is not None and step < _SPECIAL_STEPS else None
-    tasks = number(environment.get("SLURM_STEP_NUM_TASKS") or environment.get("SLURM_NTASKS"))
-    is_task = step is not None and tasks != 1
-    shown = name or (job if step is None else f"{job}.{step}") or torch.run_id
-    if mpi := mpi_task(environment, name, is_slurm_task=is_task):
+    slurm = slurm_step(environment)
+    if mpi := mpi_task(environment, name, is_slurm_task=slurm.is_task):
         return _as_task(mpi, name, torch, environment)
 
-    seat, size, rank = torch.seat, torch.size, torch.rank
-    if is_task and not (torch.rank is not None and "TORCHELASTIC_RUN_ID" in environment):
-        task = number(environment.get("SLURM_PROCID"))
-        seat, size, rank = None if task is None else f"task{task}", tasks, None if torch.is_outside else task
-    has_ranks = torch.has_ranks or (is_task and bool(tasks))
-    if size == 1:
-        seat, size, rank = None, None, None
-    has_meeting = torch.size != 1 and bool(torch.run_id or torch.address)
-    if not (is_task or has_meeting or (name and torch.size != 1)):
-        # Only as a last resort: a node that ssh reached, or the batch script itself, would not be such a task.
-        if batch := batch_task(environment):
-            return _as_task(batch, name, torch, environment)
-        return Membership(shown or batch_job(environment), rank=rank, has_ranks=has_ranks)
+    label = name or slurm.label or torch.run_id
+    shown = label or batch_job(environment)
+    seat, size, rank = _position(torch, slurm, environment)
+    has_ranks = torch.has_ranks or (slurm.is_task and bool(slurm.tasks))
+    has_launcher = slurm.is_task or (torch.size != 1 and bool(torch.run_id or torch.address))
+    may_join_by_name = bool(name) and torch.size != 1
+    batch = batch_task(environment)
+    if not has_launcher and not may_join_by_name:
+        # A batch task is the last resort: a node that ssh reached, or the batch script itself, would not be one.
+        return _as_task(batch, name, torch, environment) if batch else Membership(shown, rank=rank, has_ranks=has_ranks)
 
-    attempt = job and (environment.get("SLURM_CLUSTER_NAME"), job, environment.get("SLURM_RESTART_COUNT") or "0")
-    # The first node may know the master as localhost, so its address counts only when nothing else names the job.
-    meeting = torch.size != 1 and (torch.run_id, torch.port, None if shown else _place_of(torch.address))
-    key = repr((name, attempt, step if is_task else None, meeting or (None, None, None), size))
-    is_exact, has_only_name = is_task and seat is not None, not (is_task or has_meeting or seat or size)
-    has_only_name = has_only_name and not batch_task(environment)
-    return Membership(shown or batch_job(environment), key, is_exact, seat, size, rank, has_ranks, has_only_name)
+    key = repr((name, slurm.attempt, slurm.step if slurm.is_task else None, _meeting_point(torch, label), size))
+    is_exact = slurm.is_task and seat is not None
+    has_only_name = not (has_launcher or seat or size or batch)
+    return Membership(shown, key, is_exact, seat, size, rank, has_ranks, has_only_name)
+
+
+def _position(torch: _Torch, slurm: SlurmStep, environment: Mapping[str, str]) -> _Position:
+    seat, size, rank = torch.seat, torch.size, torch.rank
+    if slurm.is_task:
+        seat, size, rank = _task_position(number(environment.get("SLURM_PROCID")), slurm.tasks, torch, environment)
+    return (None, None, None) if size == 1 else (seat, size, rank)
+
+
+def _task_position(task: int | None, tasks: int | None, torch: _Torch, environment: Mapping[str, str]) -> _Position:
+    if torch.rank is not None and "TORCHELASTIC_RUN_ID" in environment:  # the task is a torchrun, and we are below it
+        return torch.seat, torch.size, torch.rank
+    seat = None if task is None else f"task{task}"
+    return seat, tasks, None if torch.is_outside else task
+
+
+def _meeting_point(torch: _Torch, label: str | None) -> tuple[str | None, ...]:
+    if torch.size == 1:
+        return None, None, None
+    # The master's address counts only when nothing else names the job, since the first node may know it as localhost.
+    return torch.run_id, torch.port, None if label else _place_of(torch.address)
 
 
 def _as_task(task: Task, name: str | None, torch: _Torch, environment: Mapping[str, str]) -> Membership:
-    seat, size = None if task.rank is None else f"task{task.rank}", task.size
-    rank = None if torch.is_outside else task.rank
-    if torch.rank is not None and "TORCHELASTIC_RUN_ID" in environment:  # the task is a torchrun, and we are below it
-        seat, size, rank = torch.seat, torch.size, torch.rank
+    seat, size, rank = _task_position(task.rank, task.size, torch, environment)
     key = repr((name, task.launch, environment.get("TORCHELASTIC_RUN_ID"), size))
     return Membership(name or task.label, key, False, seat, size, rank, torch.has_ranks or bool(task.size))
 
@@ -119,38 +134,59 @@ def _inside_launcher(environment: Mapping[str, str]) -> _Torch:
 
 
 def _around_launcher(command: Sequence[str], environment: Mapping[str, str]) -> _Torch | None:
-    at = next((at for at, word in enumerate(command) if os.path.basename(word) in _TORCH_LAUNCHERS), None)
+    found = _find_launcher(command)
+    if not found:
+        return None
+    launcher, arguments = found
+    options = {name[4:].lower(): value for name, value in environment.items() if name.startswith("PET_")}
+    options |= _launcher_options(arguments, _FULL_NAMES[launcher].split())
+    has_local_ranks = options.get("nproc_per_node", "1") != "1"
+    if launcher == "deepspeed" and "no_ssh" not in options:  # it starts the other nodes, so no guard is around those
+        return _Torch(size=1, has_ranks=has_local_ranks, is_outside=True)
+
+    # Only torchrun has a default that can be relied on: the others may have the number in a file.
+    nodes = options.get("nnodes") or ("1" if launcher == "torchrun" else "")
+    least_and_most = set(nodes.split(":"))
+    size = number(least_and_most.pop()) if len(least_and_most) == 1 else None
+    has_ranks = has_local_ranks or nodes not in ("", "1", "1:1")
+    run_id = _chosen(options.get("rdzv_id"))
+    if size == 1:
+        return _Torch(run_id, size=1, has_ranks=has_ranks, is_outside=True)
+    address, port = _master(options, default_address="" if launcher == "accelerate" else "127.0.0.1")
+    return _Torch(run_id, address, port, _node_seat(options, size), size, None, has_ranks, is_outside=True)
+
+
+def _find_launcher(command: Sequence[str]) -> tuple[str, Sequence[str]] | None:
+    """Which of the three launchers the command runs, and the words after it."""
+    programs = [os.path.basename(word) for word in command]
+    at = next((at for at, program in enumerate(programs) if program in _TORCH_LAUNCHERS), None)
     if at is None:
         return None
-    is_accelerate, is_deepspeed = (os.path.basename(command[at]) == name for name in ("accelerate", "deepspeed"))
-    if is_deepspeed and at and command[at - 1].startswith("-"):  # a script's own `--strategy deepspeed`
+    if programs[at] == "accelerate":
+        return ("accelerate", command[at + 2 :]) if "launch" in command[at + 1 : at + 2] else None
+    if programs[at] == "deepspeed":
+        is_a_value = at > 0 and command[at - 1].startswith("-")  # a script's own `--strategy deepspeed`
+        return None if is_a_value else ("deepspeed", command[at + 1 :])
+    return "torchrun", command[at + 1 :]
+
+
+def _master(options: Mapping[str, str], default_address: str) -> tuple[str, str | None]:
+    endpoint = options.get("rdzv_endpoint")
+    if not endpoint:
+        return options.get("master_addr", default_address), options.get("master_port")
+    host, _, port = endpoint.rpartition(":")
+    return (host, port) if host and port.isdecimal() else (endpoint, None)
+
+
+def _node_seat(options: Mapping[str, str], size: int | None) -> str | None:
+    if options.get("rdzv_backend", "static") != "static":  # the other backends ignore --node-rank
         return None
-    if is_accelerate and list(command[at + 1 : at + 2]) != ["launch"]:
-        return None
-    options = {name[4:].lower(): value for name, value in environment.items() if name.startswith("PET_")}
-    names = "" if is_accelerate else _DEEPSPEED_NAMES if is_deepspeed else _TORCHRUN_NAMES
-    options |= _launcher_options(command[at + 1 + is_accelerate :], names.split())
-    if is_deepspeed and "no_ssh" not in options:  # it starts the other nodes itself, so no other guard is around one
-        return _Torch(size=1, has_ranks=options.get("nproc_per_node", "1") != "1", is_outside=True)
-    # accelerate may have these in its configuration file, and torchrun may be given a range of nodes.
-    most_nodes = options.get("nnodes") or ("" if is_accelerate or is_deepspeed else "1")
-    size = number(most_nodes) if len(set(most_nodes.split(":"))) > 1 else number(most_nodes.rpartition(":")[2])
-    each = options.get("nproc_per_node", "1")
-    has_ranks = most_nodes not in ("", "1", "1:1") or each != "1"
-    if size == 1:
-        return _Torch(_chosen(options.get("rdzv_id")), size=1, has_ranks=has_ranks, is_outside=True)
-    address, port = options.get("master_addr", "" if is_accelerate else "127.0.0.1"), options.get("master_port")
-    if endpoint := options.get("rdzv_endpoint"):
-        host, _, tail = endpoint.rpartition(":")
-        address, port = (host, tail) if host and tail.isdecimal() else (endpoint, None)
-    is_static = options.get("rdzv_backend", "static") == "static"  # the other backends ignore --node-rank
-    node = number(options.get("node_rank", "0" if size else None)) if is_static else None
-    seat = None if node is None else f"node{node}"
-    return _Torch(_chosen(options.get("rdzv_id")), address, port, seat, size, None, has_ranks, is_outside=True)
+    node = number(options.get("node_rank", "0" if size else None))
+    return None if node is None else f"node{node}"
 
 
 def _launcher_options(words: Sequence[str], full_names: Sequence[str]) -> dict[str, str]:
-    """Those before the script; the rest are the script's own."""
+    """The options before the script's name; the rest are the script's own."""
     options, rest = {}, list(words)
     while rest and rest[0].startswith("-"):
         flag, equals, value = rest.pop(0).partition("=")

@@ -35,6 +35,8 @@ _TOGETHER_S = 5.0  # supervisors that know nothing but a name, and never ran at 
 
 
 class Identity(NamedTuple):
+    """A supervisor's run, its place in it, and its journal's name."""
+
     run: str
     node: str
     member: Membership
@@ -51,6 +53,11 @@ class Identity(NamedTuple):
     @property
     def may_have_peers(self) -> bool:
         return self.member.key is not None
+
+    @property
+    def is_on_cluster(self) -> bool:
+        """Whether another node may read this supervisor's journal, or send it mail."""
+        return self.may_have_peers or "SLURM_JOB_ID" in os.environ
 
 
 def identify(name: str | None, command: Sequence[str] = ()) -> Identity:
@@ -102,7 +109,7 @@ def _is_related(paths: list[Path], command: Sequence[str]) -> bool:
 
 
 def _take_seat(run_id: str, node: str) -> bool:
-    """Of the jobs that start on one host at the same instant, as a sweep's do, only one can make this file."""
+    """Claims the host's place in a run. Of a sweep's jobs that start at the same instant, only one makes the file."""
     folder = runs.home() / "runs" / run_id
     with contextlib.suppress(OSError):
         runs.home().mkdir(0o700, parents=True, exist_ok=True)

@@ -1,10 +1,28 @@
-"""What mpirun, or a scheduler other than Slurm, tells each process that it starts."""
+"""What mpirun or a scheduler tells each process that it starts."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
+_SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers the batch script and salloc's shell from here
+
+
+class SlurmStep(NamedTuple):
+    """The Slurm job and step around this process. Outside Slurm, and outside srun, the fields are None."""
+
+    label: str | None  # for the run's name
+    attempt: tuple[str | None, ...] | None  # the cluster, the job and its restarts
+    step: int | None
+    tasks: int | None
+
+    @property
+    def is_task(self) -> bool:
+        """Whether this process is one of several that srun has started."""
+        return self.step is not None and self.tasks != 1
+
 
 class Task(NamedTuple):
+    """One of the processes that a command such as mpirun has started."""
+
     launch: str  # the same for all tasks that one command started
     label: str  # for the run's name
     rank: int | None = None
@@ -15,14 +33,25 @@ def number(text: str | None) -> int | None:
     return int(text) if text and text.isascii() and text.isdecimal() and len(text) < 19 else None
 
 
+def slurm_step(environment: Mapping[str, str]) -> SlurmStep:
+    get = environment.get
+    job, step = get("SLURM_JOB_ID"), number(get("SLURM_STEP_ID"))
+    if not job:
+        return SlurmStep(None, None, None, None)
+    attempt = (get("SLURM_CLUSTER_NAME"), job, get("SLURM_RESTART_COUNT") or "0")
+    if step is None or step >= _SPECIAL_STEPS:
+        return SlurmStep(job, attempt, None, None)
+    return SlurmStep(f"{job}.{step}", attempt, step, number(get("SLURM_STEP_NUM_TASKS") or get("SLURM_NTASKS")))
+
+
 def batch_job(environment: Mapping[str, str]) -> str | None:
-    """PBS's or LSF's, as its own commands spell it."""
+    """The id of the PBS or LSF job, as that scheduler's commands spell it."""
     job, index = environment.get("LSB_JOBID"), number(environment.get("LSB_JOBINDEX"))
     return environment.get("PBS_JOBID") or (f"{job}[{index}]" if job and index else job)
 
 
 def mpi_task(environment: Mapping[str, str], name: str | None, *, is_slurm_task: bool) -> Task | None:
-    """Open MPI and Hydra start their own daemons with srun, so a Slurm step around them says nothing of the ranks."""
+    """The MPI rank that this process is. It counts before a Slurm step: Open MPI and Hydra srun only their daemons."""
     get = environment.get
     if "OMPI_COMM_WORLD_RANK" in environment:
         rank, size = get("OMPI_COMM_WORLD_RANK"), get("OMPI_COMM_WORLD_SIZE")
@@ -45,7 +74,7 @@ def mpi_task(environment: Mapping[str, str], name: str | None, *, is_slurm_task:
 
 
 def batch_task(environment: Mapping[str, str]) -> Task | None:
-    """One that pbsdsh or blaunch started; the batch script itself is none."""
+    """A task that pbsdsh or blaunch started; the batch script itself is none."""
     if not (job := batch_job(environment)):
         return None
     if position := number(environment.get("LSF_PM_TASKID")):

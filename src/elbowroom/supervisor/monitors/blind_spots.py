@@ -16,12 +16,13 @@ from elbowroom.supervisor.monitors.launchers import inside_out, is_launcher, par
 
 UNSEEN = "unseen"
 _USER_CHANGERS = ("gosu", "su-exec")  # they write nothing, and what they start is spoken of in its turn
-_INTERPRETER = struct.pack("=I", 3)  # PT_INTERP
+_PT_INTERP = 3
 
 
 def why_unseen(program_path: str) -> str | None:
-    """Going by the program's file."""
-    if os.path.basename(program_path) in _USER_CHANGERS:
+    """Why the library will not see a program's writes, going by the program's file."""
+    name = os.path.basename(program_path)
+    if name in _USER_CHANGERS:
         return None
     with contextlib.suppress(OSError, struct.error, ValueError), open(program_path, "rb") as file:
         status, header = os.fstat(file.fileno()), file.read(64)
@@ -31,18 +32,30 @@ def why_unseen(program_path: str) -> str | None:
             return "it is a 32-bit program"
         if status.st_mode & stat.S_ISUID and status.st_uid != os.geteuid():
             return "it runs as another user"
-        segments_at, sections_at, segment_size, segments, section_size, _, names = struct.unpack("=32xQQ6x5H", header)
-        kinds = [os.pread(file.fileno(), 4, segments_at + index * segment_size) for index in range(segments)]
-        names_at, names_size = struct.unpack("=24xQQ", os.pread(file.fileno(), 40, sections_at + names * section_size))
-        if sections_at and b".go.buildinfo" in os.pread(file.fileno(), min(names_size, 65536), names_at):
+        if b".go.buildinfo" in _section_names(file.fileno(), header):
             return "Go programs do not write through libc"
-        if _INTERPRETER not in kinds and not os.path.basename(program_path).startswith("ld-"):
+        loader = _loader_path(file.fileno(), header)
+        if loader is None and not name.startswith("ld-"):
             return "it is statically linked"
-        if _INTERPRETER in kinds:
-            entry_at = segments_at + kinds.index(_INTERPRETER) * segment_size
-            loader_at, loader_size = struct.unpack("=8xQ16xQ", os.pread(file.fileno(), 40, entry_at))
-            if b"ld-musl" in os.pread(file.fileno(), min(loader_size, 4096), loader_at):
-                return "it is linked to musl, not glibc"
+        if loader and b"ld-musl" in loader:
+            return "it is linked to musl, not glibc"
+    return None
+
+
+def _section_names(fd: int, elf_header: bytes) -> bytes:
+    table_at, entry_size, names_index = struct.unpack("=40xQ10xH2xH", elf_header)
+    if not table_at:
+        return b""
+    names_at, names_size = struct.unpack("=24xQQ", os.pread(fd, 40, table_at + names_index * entry_size))
+    return os.pread(fd, min(names_size, 65536), names_at)
+
+
+def _loader_path(fd: int, elf_header: bytes) -> bytes | None:
+    table_at, entry_size, entries = struct.unpack_from("=32xQ14xHH", elf_header)
+    for index in range(entries):
+        kind, path_at, path_size = struct.unpack("=I4xQ16xQ", os.pread(fd, 40, table_at + index * entry_size))
+        if kind == _PT_INTERP:
+            return os.pread(fd, min(path_size, 4096), path_at)
     return None
 
 
@@ -51,7 +64,7 @@ def _notice(program_path: str, reason: str) -> str:
 
 
 def blind_spot_notice(command: Sequence[str]) -> list[str]:
-    """About the job's own first program, which may well be over before the first look at the job's processes."""
+    """The notice about the job's first program, which may well be over before the job's processes are first listed."""
     if is_launcher(command):
         return inside_out(command)
     if notice := partly_elsewhere(command):
@@ -68,31 +81,31 @@ class BlindSpots(Part):
     def __init__(self, run: Run) -> None:
         self.run = run
         self.running: dict[int, str] = {}  # their paths, by process id
-        self._looks: dict[tuple[int, str], int] = {}
+        self._sightings: dict[tuple[int, str], int] = {}
         self._reasons: dict[str, str | None] = {}
 
     def tick(self, now: float) -> float:
-        looks = {}
+        sightings = {}
         for pid in self.run.processes.pids():
             with contextlib.suppress(OSError):
                 program = os.readlink(f"/proc/{pid}/exe")
-                looks[pid, program] = self._looks.get((pid, program), 0) + 1
-                # At the second look, so that a program that is still being loaded is not taken for an unseen one.
-                if looks[pid, program] != 2:
+                sightings[pid, program] = self._sightings.get((pid, program), 0) + 1
+                # At the second sighting, so that a program that is still being loaded is not taken for an unseen one.
+                if sightings[pid, program] != 2:
                     continue
-                if self._is_out_of_earshot(pid):
+                if self._cannot_reach_socket(pid):
                     self.run.has_unseen_programs = True
                     say_shut_out(self.run, pid, "it has a network namespace of its own")
                 elif reason := self._why_unseen(pid, program):
                     self.run.has_unseen_programs = True
                     self.running[pid] = program
                     self.run.say_once(UNSEEN, _notice(program, reason))
-        self._looks = looks
-        for pid, _ in self.running.items() - looks.keys():
+        self._sightings = sightings
+        for pid, _ in self.running.items() - sightings.keys():
             del self.running[pid]
         return min(3.0, 0.1 + self.run.age_s / 4)
 
-    def _is_out_of_earshot(self, pid: int) -> bool:
+    def _cannot_reach_socket(self, pid: int) -> bool:
         """An abstract socket belongs to one network namespace. A process of an inner run needs only that run's."""
         if os.readlink(f"/proc/{pid}/ns/net") == os.readlink("/proc/self/ns/net"):
             return False

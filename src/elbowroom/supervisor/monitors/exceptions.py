@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Exceptions(Part):
+    """Prints the hooks' lines, and records a verdict on each exception."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self._seen_shortage = False

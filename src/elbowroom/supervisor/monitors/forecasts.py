@@ -23,13 +23,15 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.tracking.disks import Disks
 
 _KINDS = frozenset({"disk", "save", "drop", "progress", "slurm", "hold", "resume", "failure"})
-_FIRST_LOOK_S = 10.0  # without a save, nothing can be said before this; short jobs never load the model
+_FIRST_FORECAST_S = 10.0  # without a save, nothing can be said before this; short jobs never load the model
 _LEAST_INTERVAL_S = 1.0  # saves that come faster leave no time in between
 _SAMPLES_APART_S = 2.0
-_SECOND_LOOK_S = 0.08  # long enough for `Saves` to record a deletion that has only just been reported
+_RECHECK_S = 0.08  # long enough for `Saves` to record a deletion that has only just been reported
 
 
 class Forecasts(Part):
+    """Feeds the run's records to the forecast, and passes on its warnings."""
+
     def __init__(
         self,
         run: Run,
@@ -46,7 +48,7 @@ class Forecasts(Part):
         self._disks, self._holds = disks, holds
         self._alarms: Alarms | None = None
         self._unread: list[Record] = []
-        self._is_second_look = False
+        self._is_rechecking = False
 
     def on_message(self, message: Message, pid: int) -> Reply | None:
         if message["type"] == "progress" and isinstance(message.get("at"), float):
@@ -83,8 +85,8 @@ class Forecasts(Part):
             self.run.loop.tick_soon(self, 0.0 if is_urgent else _SAMPLES_APART_S)
 
     def tick(self, now: float) -> float:
-        if not self._alarms and self.run.age_s < _FIRST_LOOK_S and not any(r["k"] == "save" for r in self._unread):
-            return _FIRST_LOOK_S - self.run.age_s
+        if not self._alarms and self.run.age_s < _FIRST_FORECAST_S and not any(r["k"] == "save" for r in self._unread):
+            return _FIRST_FORECAST_S - self.run.age_s
         from elbowroom.forecast.alarms import Alarms
 
         alarms = self._alarms = self._alarms or Alarms()
@@ -95,10 +97,10 @@ class Forecasts(Part):
             return quiet_s
         held = {hold.mount for hold in self._holds.waiting.values()}
         due = [found for found in alarms.due(time.time()) if found.mount not in held]
-        if due and not self._is_second_look:
-            self._is_second_look = True
-            return _SECOND_LOOK_S
-        self._is_second_look = False
+        if due and not self._is_rechecking:
+            self._is_rechecking = True
+            return _RECHECK_S
+        self._is_rechecking = False
         for found in due:
             alarms.told(found)
             self._warn(found, has_quota=alarms.history.mounts[found.mount].has_quota)
@@ -137,12 +139,11 @@ class Forecasts(Part):
         )
 
     def _advice(self, found: Projection) -> str:
-        options, main = self.run.options, found.trend.main
-        is_piling_up = main and main.is_numbered and (main.limit is None or main.limit > 1)
-        can_thin, can_keep = self._would_prune(main.pattern) if main and is_piling_up else (False, False)
-        can_spill = found.resource == "disk" and self._would_spill(found.mount)  # a link takes an inode too
+        options = self.run.options
         if options.observe:
             return "make room before then: under --observe the job gets the error"
+        can_thin, can_keep = self._can_prune(found)
+        can_spill = found.resource == "disk" and self._would_spill(found.mount)  # a link takes an inode too
         if can_spill and (folder := self._spill_folder_for(found.mount)):
             return f"when it is full, --spill moves this run's oldest files to {folder}; see that it has room"
         if options.keep and can_keep:
@@ -151,13 +152,21 @@ class Forecasts(Part):
             return "when it is full, --thin deletes old optimizer state, which only slows the growth; every model stays"
         if options.on_full:
             return "when it is full, your --on-full command runs"
-        flags = (["--spill DIR"] if can_spill else []) + (["--keep N"] if can_keep else [])
-        otherwise = "the job waits when it is full" if self._holds.wait_s else "the job gets the error"
+        return self._advice_without_remedy(can_spill=can_spill, can_keep=can_keep)
+
+    def _can_prune(self, found: Projection) -> tuple[bool, bool]:
+        main = found.trend.main
+        is_piling_up = main and main.is_numbered and (main.limit is None or main.limit > 1)
+        return self._would_prune(main.pattern) if main and is_piling_up else (False, False)
+
+    def _advice_without_remedy(self, *, can_spill: bool, can_keep: bool) -> str:
+        flags = [flag for flag, would_help in (("--spill DIR", can_spill), ("--keep N", can_keep)) if would_help]
         remedy = f", or: elbowroom room {self.run.id} {' or '.join(flags)}" if flags else ""
+        otherwise = "the job waits when it is full" if self._holds.wait_s else "the job gets the error"
         return f"make room before then{remedy}; otherwise {otherwise}"
 
     def _spill_folder_for(self, point: str) -> str | None:
-        """The first that the remedy would not refuse."""
+        """The first spill folder that the remedy would not refuse."""
         from elbowroom.limits.suggest import folder_obstacle
 
         home = self.run.mounts.holding(point)

@@ -89,7 +89,7 @@ def partly_elsewhere(command: Sequence[str]) -> list[str]:
 
 
 def _has_other_nodes() -> bool:
-    """In a scheduler's job, mpirun finds its hosts by itself."""
+    """Whether a scheduler has given this job several hosts, which mpirun then finds by itself."""
     hosts = set(os.environ.get("LSB_MCPU_HOSTS", "").split()[::2]) | set(_first_words(os.environ.get("PBS_NODEFILE")))
     return len(hosts) > 1 or os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
 
@@ -108,7 +108,7 @@ def _first_words(path: str | None) -> list[str]:
 
 
 def _guarded(words: list[str]) -> tuple[list[str], bool]:
-    """With the guard inside the innermost launcher, and whether that is a container."""
+    """The command with the guard inside the innermost launcher, and whether that is a container."""
     program = os.path.basename(words[0]) if words else ""
     if not words or not is_launcher(words) or program in _IN_SCRIPT:
         return [*_GUARD, *(words or ["COMMAND"])], False
@@ -122,23 +122,31 @@ def _guarded(words: list[str]) -> tuple[list[str], bool]:
 
 
 def _guarded_submission(program: str, words: list[str]) -> list[str] | None:
-    """None where the job is in a script."""
+    """The submitting command with the guard in front of its job; None where the job is in a script."""
     if program == "sbatch":
-        for at, word in enumerate(words):
-            if word.startswith("--wrap=") or words[at - 1] == "--wrap":
-                flag = "--wrap=" if word.startswith("--wrap=") else ""
-                return [*words[:at], flag + " ".join([*_GUARD, word.removeprefix(flag)]), *words[at + 1 :]]
-        return None
-    if program == "qsub":
-        where = words.index("--") + 1 if "--" in words else len(words)
-    else:
-        where = 1
-        while where < len(words) and words[where].startswith("-"):  # its long options have one dash too
-            where += 1 if words[where] in _BSUB_SWITCHES.split() else 2
+        return _guarded_wrap(words)
+    where = _start_of_job(program, words)
     job = words[where:]
     if len(job) == 1 and " " in job[0]:  # a line for the shell
         return [*words[:where], " ".join([*_GUARD, *job])]
     return [*words[:where], *_guarded(job)[0]] if job else None
+
+
+def _guarded_wrap(sbatch: list[str]) -> list[str] | None:
+    for at, word in enumerate(sbatch):
+        flag = "--wrap=" if word.startswith("--wrap=") else ""
+        if flag or sbatch[at - 1] == "--wrap":
+            return [*sbatch[:at], flag + " ".join([*_GUARD, word.removeprefix(flag)]), *sbatch[at + 1 :]]
+    return None
+
+
+def _start_of_job(program: str, words: list[str]) -> int:
+    if program == "qsub":
+        return words.index("--") + 1 if "--" in words else len(words)
+    where = 1
+    while where < len(words) and words[where].startswith("-"):  # bsub's long options have one dash too
+        where += 1 if words[where] in _BSUB_SWITCHES.split() else 2
+    return where
 
 
 def _after_options(words: Sequence[str], index: int, switches: str) -> int:

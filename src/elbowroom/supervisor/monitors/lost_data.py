@@ -46,12 +46,14 @@ class _Unconfirmed:
 
 
 class _Loss(NamedTuple):
+    """The error with which a file lost data."""
+
     errno: ErrnoName
     is_certain: bool  # a write's error may be its own, and then the job was told which bytes are missing
 
 
 class LostData(Part):
-    """Comes before the parts that judge, move or delete files."""
+    """Flushes files that the job has let go of. It comes before the parts that judge, move or delete files."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -143,7 +145,7 @@ class LostData(Part):
         return list(loose)
 
     def _confirm(self, files: list[WrittenFile], turn_s: float, timeout_s: float = 0.0) -> None:
-        """The largest first, for as long as the turn lasts."""
+        """Flushes the files, the largest first, for as long as the turn lasts."""
         by_mount: dict[str, list[WrittenFile]] = {}
         for file in sorted(files, key=lambda file: -file.size):
             by_mount.setdefault(file.mount, []).append(file)
@@ -161,7 +163,7 @@ class LostData(Part):
                     time.sleep(_SOON_S)
 
     def _flush(self, files: list[tuple[WrittenFile, float]], fstype: str, turn_s: float) -> list[partial[None]]:
-        """On the mount's thread. An error shows only once, so it is also posted, in case nobody waits any more."""
+        """Flushes on the mount's thread. An error shows only once, so it is also posted, in case nobody still waits."""
         notes, began = [], time.monotonic()
         for file, opened_at in files:
             try:
@@ -177,7 +179,7 @@ class LostData(Part):
         return notes
 
     def _note_missing(self, file: WrittenFile) -> None:
-        """While the table has it, it may yet turn up under another name."""
+        """Forgets a missing file once the table has; until then it may turn up under another name."""
         if self.run.files.get(file.path) is not file:
             self._unconfirmed.pop(file, None)
 
@@ -204,7 +206,7 @@ class LostData(Part):
         }
 
     def _damaged(self) -> list[DamagedFile]:
-        """Those that are still there. One that has left the table may only have been too small to follow."""
+        """The damaged files that still exist. One that has left the table may just have been too small to track."""
         for file in list(self._losses):
             now_there = self.run.files.get(file.path)
             if now_there is not file and (now_there or self._is_gone(file)):

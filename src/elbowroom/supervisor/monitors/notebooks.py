@@ -22,11 +22,15 @@ _RELAYED_CHARACTERS = 1000  # the library's buffer has room for this many, howev
 
 
 class _Cell(NamedTuple):
+    """The cell that a kernel is running."""
+
     began: float
     envelope: Envelope
 
 
 class Notebooks(Part):
+    """Answers `guard()` in a process that is guarded already, and explains a cell that failed."""
+
     def __init__(self, run: Run, holds: Holds) -> None:
         self.run = run
         self._holds = holds

@@ -35,6 +35,8 @@ _SHORTAGES = {"EDQUOT": "Your quota on {} is used up", "EFBIG": "A file has grow
 
 
 class Notification(NamedTuple):
+    """One message, as apprise takes it."""
+
     title: str
     body: str
     kind: str  # one of apprise's: warning, success or failure
@@ -107,6 +109,8 @@ class Endpoint:
 
 
 class Notify(Part):
+    """Sends the records that are news to every URL."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self._endpoints = [Endpoint(url, number, self._failed) for number, url in enumerate(run.options.notify, 1)]
@@ -200,7 +204,7 @@ class Notify(Part):
         self._send(f"failed ({self._ending}){cause}", lines, "failure")
 
     def _is_first_to_fail(self, cause: str) -> bool:
-        """When one rank fails they all do, so only the first with each cause speaks. When in doubt, it speaks."""
+        """Whether no other rank has reported this cause, or that is unknown. When one rank fails, they all do."""
         journal, member = self.run.journal.path, self.run.identity.member
         if journal and member.rank is not None and not member.is_pooled:
             marker = journal.with_name(cause + NOTIFIED)

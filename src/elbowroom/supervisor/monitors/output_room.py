@@ -16,6 +16,8 @@ _ENOUGH_BYTES = 256 * KIB
 
 
 class OutputRoom(Part):
+    """Tells the notices when the network mount of stderr is short of room."""
+
     def __init__(self, run: Run, disks: Disks) -> None:
         self.run = run
         self._disks = disks

@@ -17,6 +17,8 @@ _CEILINGS = {"nofile": "the hard limit in Python, and 1,024 in other programs", 
 
 
 class RaisedLimits(Part):
+    """Tells the user, once for each limit."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
 
@@ -36,7 +38,7 @@ def _is_highest(soft: int | None, hard: int | None) -> bool:
 
 
 def with_own_limits(verdict: Verdict, pid: int) -> Verdict:
-    """For a process that is dying of `verdict` and still there to be asked."""
+    """The verdict without advice to raise a limit that is at its highest in the process, which is dying of it."""
     from dataclasses import replace
 
     name = _LIMIT_BEHIND.get(verdict.cause)

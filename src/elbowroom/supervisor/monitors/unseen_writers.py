@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.run import Run
     from elbowroom.supervisor.tracking.disks import Disks
 
-_LOOK_S, _IDLE_S = 0.5, 1.0
+_POLL_S, _IDLE_S = 0.5, 1.0
 _FULL_BYTES = 64 * KIB  # filesystems refuse a write before the last block is gone
 _MOST_NAMED = 10
 _NO_FILES = ("/dev/", "/proc/", "/sys/")
 
 
 class UnseenWriters(Part):
-    """`programs` is kept up to date by another part: the path of each such program, by process id."""
+    """Follows the open files of `programs`, which `BlindSpots` keeps up to date: each one's path, by process id."""
 
     def __init__(self, run: Run, disks: Disks, programs: Mapping[int, str]) -> None:
         self._run = run
@@ -40,13 +40,13 @@ class UnseenWriters(Part):
         for mount in self._open:
             with contextlib.suppress(OSError):
                 self._note(self._disks.sample(mount))
-        return _LOOK_S if self._open else _IDLE_S
+        return _POLL_S if self._open else _IDLE_S
 
     def on_record(self, record: Record) -> None:
         if record["k"] == "save":  # from which the next one's size is known
             self._find_open_files()
         if (record["k"] == "hold" or record["k"] == "failure") and record["room"]:
-            self._note(record["room"])  # by the last look, as the full disk may have ended a program already
+            self._note(record["room"])  # by the last poll, as the full disk may have ended a program already
             self._find_open_files()
             self._note(record["room"])
 
@@ -85,7 +85,7 @@ class UnseenWriters(Part):
 
 
 def _devices_of(paths: list[str]) -> set[int]:
-    """By the files, since on an overlay they need not have the device of their mount."""
+    """The files' own devices, since on an overlay they need not have the device of their mount."""
     devices = set()
     for path in paths:
         with contextlib.suppress(OSError):

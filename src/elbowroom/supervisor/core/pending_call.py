@@ -1,4 +1,4 @@
-"""A call that one thread has another make. (concurrent.futures would add its logging import to every start.)"""
+"""A call that one thread has another make. A `Future` would do, but imports logging, which adds 5 ms to a start."""
 
 import errno
 import threading
@@ -8,7 +8,9 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Errand(Generic[T]):
+class PendingCall(Generic[T]):
+    """A function, and in time its result."""
+
     _value: T
 
     def __init__(self, function: Callable[[], T]) -> None:
