@@ -44,6 +44,15 @@ TRAINING = """
     print(time.monotonic() - began)
 """
 
+GUARD = """
+    import time
+    began = time.perf_counter()
+    import elbowroom
+    with elbowroom.guard():
+        entered = time.perf_counter()
+    print(entered - began, time.perf_counter() - entered)
+"""
+
 WRITES = r"""
 #include <fcntl.h>
 #include <stdio.h>
@@ -111,9 +120,14 @@ def programs(mounts):
 
 
 def startup(mounts):
-    results = in_turns(wall_time, ["true"], 30)
-    ours, duct = (statistics.median(results[name]) * 1000 for name in ("elbowroom", "duct"))
-    print(f"start-up and exit: elbowroom {ours:.0f} ms, duct {duct:.0f} ms, {ours / duct:.2f}x; target 1x duct")
+    for label, command in (("true", ["true"]), ("a Python that does nothing", python("", "--data-path", "data"))):
+        results = in_turns(wall_time, command, 30)
+        bare, ours, duct = (statistics.median(results[name]) * 1000 for name in PREFIXES)
+        added = f"elbowroom adds {ours - bare:.0f} ms, duct {duct - bare:.0f} ms, {(ours - bare) / (duct - bare):.2f}x"
+        print(f"start-up and exit around {label}: {added}; target 0.33x duct")
+    times = [map(float, output_of(python(GUARD)).split()) for _ in range(15)]
+    entering, leaving = (statistics.median(column) * 1000 for column in zip(*times, strict=True))
+    print(f"guard(): {entering:.0f} ms to enter, {leaving:.0f} ms to leave")
 
 
 def idle(mounts):

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 HIDDEN = "***"
 
-# "tokenizer", "max_tokens" and "author" are not secrets, so the telling word has to end there.
-_NAME = (
-    r"(?:token|secret|passw(?:or)?d|passphrase|(?<![a-z])(?:pass|pwd?|pat|auth|sig|dsn)|key|credentials?"
-    r"|authorization|signature|cookie|webhook|notify)(?![a-z])"
+_ENDINGS = (
+    *("token", "secret", "password", "passwd", "passphrase", "key", "credential", "credentials"),
+    *("authorization", "signature", "cookie", "webhook", "notify"),
 )
+_WHOLE_WORDS = ("pass", "pw", "pwd", "pat", "auth", "sig", "dsn")
+# The name of a secret. "tokenizer", "max_tokens" and "author" are none, so the telling word has to end there.
+_NAME = rf"(?:{'|'.join(_ENDINGS)}|(?<![a-z])(?:{'|'.join(_WHOLE_WORDS)}))(?![a-z])"
 _VALUE = r"""(?:(?:bearer|basic|token)\s+)?(?:"[^"]*"|'[^']*'|[^\s&"']+)"""
 _PATTERNS = (
     rf"""({_NAME}[\w.-]{{0,40}}["']?\s*[=:]\s*){_VALUE}""",
@@ -19,16 +21,15 @@ _PATTERNS = (
     r"()(?<![a-z0-9])(?:hf_[a-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|dapi|AIza|wandb_v1_)[\w-]{16,}"
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.[\w.-]+)",
 )
-# Every match of the patterns holds one of these. Most commands have none, and are spared the time to compile them.
-_CLUES = (
-    "token secret pass pw pat auth sig dsn key cred cookie hook notify login bearer :// "
-    "hf_ ghp_ gho_ ghu_ ghs_ ghr_ sk- xox dapi aiza akia asia eyj wandb_"
-)
+# What each match of the patterns holds, if not the name of a secret.
+_OTHER_CLUES = "login bearer :// hook hf_ ghp_ gho_ ghu_ ghs_ ghr_ glpat- sk- xox dapi aiza akia asia eyj wandb_v1_"
 
 
 def _has_clue(text: str) -> bool:
+    """Whether a pattern could match. Most commands have no clue, and are spared the time to compile the patterns."""
     lowered = text.lower()
-    return any(clue in lowered for clue in _CLUES.split())
+    has_name = any(word in _WHOLE_WORDS or word.endswith(_ENDINGS) for word in re.findall("[a-z]+", lowered))
+    return has_name or any(clue in lowered for clue in _OTHER_CLUES.split())
 
 
 def redact(text: str) -> str:

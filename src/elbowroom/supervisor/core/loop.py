@@ -160,7 +160,8 @@ class Loop:
         try:
             for event in self._shared.events():
                 count += 1
-                self._files.apply(event)
+                if not self._files.apply(event) and not self._shared.remedies:
+                    continue  # one more file of a crowd, which could matter only to a remedy
                 for part in listeners:
                     try:
                         part.on_event(event)
