@@ -88,10 +88,7 @@ class Job:
         with open(self._folder / "stderr", "w") as stderr:
             self._process = subprocess.Popen(
                 [*prefix, *command],
-                env=os.environ
-                | {"ELBOWROOM_GPU_OVERFLOW": "32G"}
-                | self.environment
-                | {"ELBOWROOM_HOME": str(self._folder)},
+                env=os.environ | self.environment | {"ELBOWROOM_HOME": str(self._folder)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,

@@ -65,7 +65,6 @@ class Card:
         self._elbowroom = elbowroom
         self._file = elbowroom.folder / "card"
         self.env = {"STAND_IN_CARD": self._file, "LD_LIBRARY_PATH": libraries, "PYTHONPATH": STAND_IN}
-        self.env["ELBOWROOM_GPU_OVERFLOW"] = "3G"
         self.set()
 
     def set(self, neighbour_mib=0, lacks_host_numa=False):

@@ -159,7 +159,7 @@ def test_the_cap_is_for_all_ranks_together(card):
     card.run(source, "--gpu-overflow", "1100M")
 
 
-def test_it_stays_within_the_memory_limit(card, memory_cap):
+def test_by_default_it_stays_within_the_memory_limit(card, memory_cap):
     source = """
         optimizer = warmed_up(3000)
         assert fails(step, optimizer, 4400) and step(optimizer, 3000, 1020)

@@ -83,7 +83,8 @@ def guard(
     thin: allows deleting the optimizer state of all but this many of the newest checkpoints when room runs out.
     checkpoints: globs that say which files or folders are checkpoints, whoever wrote them.
     overflow: the folder to which memory goes when RAM runs out, or "off". A local disk by default.
-    gpu_overflow: how much host RAM may stand in for a full GPU, in bytes or as text such as "20G", or "off" (default).
+    gpu_overflow: how much host RAM may stand in for a full GPU, in bytes or as text such as "20G", or "off". By default
+        what the job's memory limit leaves.
 
     In a process that is guarded already, by an earlier call or by `elbowroom run`, the run goes on, and takes up
     `wait`, `spill`, `keep`, `thin` and `checkpoints`. Raises ElbowroomError for an argument that cannot be used.

@@ -33,7 +33,7 @@ class Options:
         self.thin: int | None = None
         self.checkpoints: list[str] = []  # absolute globs
         self.overflow: str | None = None  # a folder, or OVERFLOW_OFF; None: elbowroom chooses one
-        self.gpu_overflow: int | None = None  # bytes, and 0 is off; None: not chosen, and so off
+        self.gpu_overflow: int | None = None  # bytes, and 0 is off; None: what the memory limit leaves
         vars(self).update(values)
 
     @property
@@ -187,7 +187,7 @@ OPTIONS = (
         "gpu_overflow",
         "SIZE|off",
         _parse_gpu_overflow,
-        "how much host RAM may stand in for a full GPU (default: off)",
+        "how much host RAM may stand in for a full GPU (default: what the job's memory limit leaves)",
     ),
     Option("notify", "URL", str, "also send warnings to this apprise URL, such as ntfys://TOPIC", str.split),
     Option("observe", None, _parse_switch, "only watch and record; rescue nothing"),

@@ -77,7 +77,7 @@ class Gpus(Part):
     def _join(self, pid: int) -> GpuJoinReply | None:
         from elbowroom.supervisor.monitors.gpu_share import HostShare
 
-        if not self.run.options.gpu_overflow or self.run.options.observe:
+        if self.run.options.gpu_overflow == 0 or self.run.options.observe:
             return None
         self._share = self._share or HostShare(f"{self.run.socket_name}-gpu")
         self.run.loop.tick_soon(self, self.tick(time.monotonic()))
@@ -88,9 +88,10 @@ class Gpus(Part):
         from elbowroom.limits.memory import find_memory
         from elbowroom.supervisor.monitors.gpu_share import default_share_bytes
 
+        if self.run.options.gpu_overflow is not None:
+            return self.run.options.gpu_overflow
         source = find_memory(self.run.job_pid or "self")
-        room_bytes = default_share_bytes(source.read(), held_bytes, has_limit=source.kind != "host")
-        return min(room_bytes, self.run.options.gpu_overflow or 0)
+        return default_share_bytes(source.read(), held_bytes, has_limit=source.kind != "host")
 
     def _as_record(self, fields: dict[str, Any], pid: int) -> dict[str, Any]:
         """Turns a process's report into a record.
