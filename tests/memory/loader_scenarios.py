@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 FLOATS = int(os.environ.get("SAMPLE_FLOATS", 1 << 20))
 DEEP = {"num_workers": 3, "prefetch_factor": 16}
 
+ever_held = []
+
 
 def sample(index, *extra):
     tensor = torch.full((FLOATS,), float(index))
@@ -50,6 +52,17 @@ class Uneven(IterableDataset):
         return (sample(index) for index in range([30, 2, 18][get_worker_info().id]))
 
 
+def let_queue_fill():
+    """Gives the workers time, and on a busy machine more of it, until some worker has been held."""
+    from _elbowroom_injob import loader_board
+
+    time.sleep(0.3)
+    slots, deadline = loader_board.job_board().slots(), time.monotonic() + 10
+    while not ever_held and time.monotonic() < deadline:
+        ever_held.extend(slot for slot in slots if any(slot.column(loader_board.HELD_US)))
+        time.sleep(0.02)
+
+
 class Run:
     def __init__(self):
         torch.manual_seed(0)
@@ -57,7 +70,8 @@ class Run:
 
     def take(self, batches, count=None):
         for number, batch in enumerate(batches, 1):
-            time.sleep(0.3 if number == 1 and FLOATS > 8 else 0)  # long enough for the queue to fill
+            if number == 1 and FLOATS > 8:
+                let_queue_fill()
             self.note(torch.as_tensor(batch).flatten()[:8].tolist(), torch.rand(()).item())
             if number == count:
                 break

@@ -16,27 +16,11 @@ _timeouts = {}  # type: dict[int, float]  # by id of the group; groups of one ra
 
 
 def install(module: "ModuleType") -> None:
-    """Prefers private functions: public ones have been imported elsewhere by name, and are traced by name."""
-
-    def group_made(arguments: "dict[str, Any]", result: "Any") -> None:
-        group = result[0] if isinstance(result, tuple) else result
-        if hasattr(group, "size"):  # a rank outside the group gets a number
-            # The default group is made before the module knows its rank.
-            is_world = not arguments["global_ranks_in_group"]
-            _note(group, arguments["timeout"], group.rank() if is_world else module.get_rank())
-
-    def timeout_set(arguments: "dict[str, Any]", result: "Any") -> None:
-        _note(arguments.get("group") or module.group.WORLD, arguments["timeout"], module.get_rank())
-
-    def default_changed(arguments: "dict[str, Any]", result: "Any") -> None:
-        if arguments["pg"] is None and _timeouts:
-            _timeouts.clear()
-            channel.tell({"type": "collectives", "rank": None, "timeout_s": None})
-
-    _after(module, "_new_process_group_helper", group_made)
+    """Hooks private functions where it can, since public ones are imported elsewhere, and traced, by name."""
+    _after(module, "_new_process_group_helper", _on_group_made)
     # From torch 2.14 the private one only calls this. torch.distributed takes it by name once this module is loaded.
-    _after(module, "set_timeout" if hasattr(module, "set_timeout") else "_set_pg_timeout", timeout_set)
-    _after(module, "_update_default_pg", default_changed)
+    _after(module, "set_timeout" if hasattr(module, "set_timeout") else "_set_pg_timeout", _on_timeout_set)
+    _after(module, "_update_default_pg", _on_default_changed)
     package = sys.modules.get(module.__package__ or "")
     if hasattr(package, "set_timeout"):  # guard() was called after the import
         vars(package)["set_timeout"] = module.set_timeout
@@ -46,13 +30,31 @@ def install(module: "ModuleType") -> None:
             _note(world, world._get_backend(device).options._timeout, world.rank())
 
 
+def _on_group_made(module: "ModuleType", arguments: "dict[str, Any]", result: "Any") -> None:
+    group = result[0] if isinstance(result, tuple) else result
+    if hasattr(group, "size"):  # a rank outside the group gets a number
+        # The default group is made before the module knows its rank.
+        is_world = not arguments["global_ranks_in_group"]
+        _note(group, arguments["timeout"], group.rank() if is_world else module.get_rank())
+
+
+def _on_timeout_set(module: "ModuleType", arguments: "dict[str, Any]", result: "Any") -> None:
+    _note(arguments.get("group") or module.group.WORLD, arguments["timeout"], module.get_rank())
+
+
+def _on_default_changed(module: "ModuleType", arguments: "dict[str, Any]", result: "Any") -> None:
+    if arguments["pg"] is None and _timeouts:
+        _timeouts.clear()
+        channel.tell({"type": "collectives", "rank": None, "timeout_s": None})
+
+
 def _note(group: "Any", timeout: "Any", rank: int) -> None:
     if group.size() > 1:
         _timeouts[id(group)] = timeout.total_seconds()
         channel.ask({"type": "collectives", "rank": rank, "timeout_s": min(_timeouts.values())})
 
 
-def _after(module: "ModuleType", name: str, then: "Callable[[dict[str, Any], Any], None]") -> None:
+def _after(module: "ModuleType", name: str, then: "Callable[[ModuleType, dict[str, Any], Any], None]") -> None:
     original = getattr(module, name, None)
     if original is None:
         return
@@ -63,7 +65,7 @@ def _after(module: "ModuleType", name: str, then: "Callable[[dict[str, Any], Any
         try:
             bound = inspect.signature(original).bind(*args, **kwargs)
             bound.apply_defaults()
-            then(bound.arguments, result)
+            then(module, bound.arguments, result)
         except Exception:  # another version of torch: the supervisor goes by the default timeout
             pass
         return result

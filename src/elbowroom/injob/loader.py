@@ -10,6 +10,7 @@ import zlib
 
 from . import channel, loader_gate
 from . import loader_board as at
+from .loader_board import DRAINING, POSITION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,14 +46,8 @@ def install(module: "ModuleType") -> None:
 
 def unknown_part(module: "Any") -> "str | None":
     """The first private name of torch's that is not as the gate needs it."""
-    for name, (parameters, attributes) in _METHODS.items():
-        try:
-            method = inspect.unwrap(getattr(module._MultiProcessingDataLoaderIter, name))
-            if list(inspect.signature(method).parameters) != parameters or set(attributes) - set(
-                method.__code__.co_names
-            ):
-                return name
-        except (AttributeError, TypeError, ValueError):
+    for name in _METHODS:
+        if not _is_as_expected(module, name):
             return name
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         if set(_WORKER_PARAMETERS) <= set(inspect.signature(module._utils.worker._worker_loop).parameters):
@@ -60,10 +55,20 @@ def unknown_part(module: "Any") -> "str | None":
     return "_worker_loop"
 
 
+def _is_as_expected(module: "Any", name: str) -> bool:
+    parameters, attributes = _METHODS[name]
+    try:
+        method = inspect.unwrap(getattr(module._MultiProcessingDataLoaderIter, name))
+        has_parameters = list(inspect.signature(method).parameters) == parameters
+        return has_parameters and set(attributes) <= set(method.__code__.co_names)
+    except (AttributeError, TypeError, ValueError):
+        return False
+
+
 def _describe(loader: "Any") -> "dict[str, Any]":
     settings = {"workers": loader.num_workers, "prefetch_factor": loader.prefetch_factor, "rank": channel.rank()}
     settings["batch_size"] = loader.batch_size and int(loader.batch_size)
-    # Not the object's identity, since many jobs make a new loader for each epoch.
+    # The id comes from the settings, not the object, since many jobs make a new loader for each epoch.
     return dict(settings, id=zlib.crc32(repr((type(loader.dataset).__name__, sorted(settings.items()))).encode()))
 
 
@@ -99,10 +104,19 @@ def _hook_workers(worker_module: "Any") -> None:
 
 
 def _hook_iterator(iterator_class: "Any") -> None:
-    reset, next_data = iterator_class._reset, iterator_class._next_data
-    get_data, shut_down = iterator_class._get_data, iterator_class._shutdown_workers
-    position = at.POSITION
+    iterator_class._elbowroom = None  # an iterator's _Posted, once it has one
+    wrappers = {
+        "_reset": functools.partial(_wrap_reset, iterator_class),
+        "_get_data": _wrap_get_data,
+        "_next_data": _wrap_next_data,
+        "_shutdown_workers": _wrap_shutdown,
+    }  # type: dict[str, Any]
+    for name, wrap in wrappers.items():
+        method = getattr(iterator_class, name)
+        setattr(iterator_class, name, functools.wraps(method)(wrap(method)))
 
+
+def _wrap_reset(iterator_class: "Any", reset: "Any") -> "Any":
     def _reset(self: "Any", loader: "Any", first_iter: bool = False) -> None:
         if first_iter:  # the workers have started, and have no task yet
             with contextlib.suppress(Exception):
@@ -111,64 +125,71 @@ def _hook_iterator(iterator_class: "Any") -> None:
                 self._elbowroom = _post(loader, [worker.pid for worker in self._workers], is_known)
         posted = self._elbowroom
         if posted and not first_iter:
-            posted.words[position] = at.DRAINING
+            posted.words[POSITION] = DRAINING
         try:
             reset(self, loader, first_iter)
         finally:
             if posted:
-                posted.words[position] = 0
+                posted.words[POSITION] = 0
 
+    return _reset
+
+
+def _wrap_get_data(get_data: "Any") -> "Any":
     def _get_data(self: "Any") -> "Any":
         posted = self._elbowroom
         if posted is None:
             return get_data(self)
-        if posted.words[position] != at.DRAINING:
-            posted.words[position] = 2 * self._rcvd_idx + 1
+        if posted.words[POSITION] != DRAINING:
+            posted.words[POSITION] = 2 * self._rcvd_idx + 1
         return _get_in_time(self, get_data) if self._timeout else get_data(self)
 
+    return _get_data
+
+
+def _wrap_next_data(next_data: "Any") -> "Any":
     def _next_data(self: "Any") -> "Any":
         try:
             return next_data(self)
         finally:
             posted = self._elbowroom
             if posted is not None:
-                posted.words[position] = 2 * self._rcvd_idx
+                posted.words[POSITION] = 2 * self._rcvd_idx
 
-    def _shutdown_workers(self: "Any") -> None:
+    return _next_data
+
+
+def _wrap_shutdown(shut_down: "Any") -> "Any":
+    def _shutdown_workers(self: "Any") -> "Any":
         posted = self._elbowroom
         if posted is None or not posted.begin_closing():
-            return shut_down(self)  # type: ignore[no-any-return]
+            return shut_down(self)
         try:
-            shut_down(self)
+            return shut_down(self)
         finally:
             self._elbowroom = None
             posted.close()
 
-    iterator_class._elbowroom = None
-    hooks = [_reset, _get_data, _next_data, _shutdown_workers]  # type: list[Any]
-    for hook in hooks:
-        setattr(iterator_class, hook.__name__, functools.wraps(getattr(iterator_class, hook.__name__))(hook))
+    return _shutdown_workers
 
 
 def _get_in_time(iterator: "Any", get_data: "Any") -> "Any":
-    """Time that a worker spent at the gate does not count towards the loader's `timeout`."""
+    """Gets a batch. Time that a worker spent at the gate does not count towards the loader's `timeout`."""
     began = time.monotonic()
     while True:
         try:
             return get_data(iterator)
         except RuntimeError as error:
             late_s = max(iterator._elbowroom.slot.column(at.LATE_US)) / 1e6 if iterator._elbowroom else 0
-            if (
-                not str(error).startswith("DataLoader timed out")
-                or time.monotonic() - began > iterator._timeout + late_s
-            ):
+            is_overdue = time.monotonic() - began > iterator._timeout + late_s
+            if is_overdue or not str(error).startswith("DataLoader timed out"):
                 raise
 
 
 class _Posted:
     """A loader's place on the board."""
 
-    def __init__(self, board: at.Board, slot: at.Slot) -> None:
+    def __init__(self, board: at.LoaderBoard, slot: at.Slot) -> None:
         self._board, self.slot, self.words = board, slot, slot.words
 
     def begin_closing(self) -> bool:

@@ -10,16 +10,15 @@ if TYPE_CHECKING:
 _SAMPLED_ITEMS, _SAMPLED_FIELDS, _MOST_OBJECTS, _DEEPEST = 16, 64, 2000, 8
 
 
-class Weight:
-    """`unshared_bytes` are in tensors that torch has yet to copy to shared memory; `unshared` is the last of those."""
+class BatchSize:
+    """A batch's size. `unshared_bytes` of it are in tensors that torch has yet to copy to shared memory."""
 
     def __init__(self, batch: object) -> None:
         self.unshared_bytes = 0.0
-        self.unshared = None  # type: Any
         self._seen = set()  # type: set[int]
         self._tensor = sys.modules["torch"].Tensor
         self._array = getattr(sys.modules.get("numpy"), "ndarray", ())  # type: Any
-        self.size_bytes = int(self._weigh(batch, 1.0, 0))
+        self.total_bytes = int(self._weigh(batch, 1.0, 0))
 
     def _weigh(self, item: "Any", stands_for: float, depth: int) -> float:
         kind = type(item)
@@ -32,14 +31,7 @@ class Weight:
             return self._weigh_tensor(item, stands_for)
         if issubclass(kind, self._array):
             return int(item.nbytes) * stands_for
-        for container in (list, tuple):
-            if issubclass(kind, container):
-                count = container.__len__(item)
-                picked = [container.__getitem__(item, i) for i in range(0, count, count // _SAMPLED_ITEMS + 1)]
-                break
-        else:
-            fields = item if issubclass(kind, dict) else _attributes(item)
-            count, picked = dict.__len__(fields), list(itertools.islice(dict.values(fields), _SAMPLED_FIELDS))
+        count, picked = _sample_parts(item)
         return sum(self._weigh(part, stands_for * count / len(picked), depth + 1) for part in picked)
 
     def _weigh_tensor(self, tensor: "Any", stands_for: float) -> float:
@@ -50,14 +42,23 @@ class Weight:
             is_shared = tensor.is_shared()
         except Exception:  # sparse and nested tensors have no plain storage
             return 0
-        if size_bytes and not is_shared:
+        if not is_shared:
             self.unshared_bytes += size_bytes
-            self.unshared = tensor
         return size_bytes
 
 
+def _sample_parts(item: "Any") -> "tuple[int, list[Any]]":
+    """How many parts the item has, and some of them."""
+    for container in (list, tuple):
+        if issubclass(type(item), container):
+            count = container.__len__(item)
+            return count, [container.__getitem__(item, i) for i in range(0, count, count // _SAMPLED_ITEMS + 1)]
+    fields = item if issubclass(type(item), dict) else _attributes(item)
+    return dict.__len__(fields), list(itertools.islice(dict.values(fields), _SAMPLED_FIELDS))
+
+
 def _attributes(item: object) -> "Any":
-    """Of a dataclass, a tokenizer's output or a graph."""
+    """The fields of a dataclass, a tokenizer's output or a graph."""
     try:
         fields = object.__getattribute__(item, "__dict__")
     except AttributeError:

@@ -36,6 +36,8 @@ BOARD_BYTES = _HEADER_BYTES + _SLOTS * _SLOT_BYTES
 
 
 class Slot:
+    """One loader's words, and those of its workers."""
+
     def __init__(self, number: int, words: memoryview) -> None:
         self.number = number
         self.words = words
@@ -55,7 +57,9 @@ class Slot:
         return sum((made - 1 - wanted) // workers + 1 for made in self.column(MADE) if made > wanted >= 0)
 
 
-class Board:
+class LoaderBoard:
+    """One process's mapping of the board. A lock on byte N of the file reserves slot N."""
+
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._memory = mmap.mmap(fd, BOARD_BYTES)
@@ -68,7 +72,7 @@ class Board:
         return Slot(number, self._words[start : start + _SLOT_BYTES // 8])
 
     def slots(self) -> "list[Slot]":
-        """Those that were ever used. An ended loader's figures stay until its slot is taken again."""
+        """The slots that were ever used. An ended loader's figures stay until its slot is taken again."""
         return [self._slot(n) for n in range(len(self._memory[_USED_AT : _USED_AT + _SLOTS].rstrip(b"\0")))]
 
     def take_slot(self) -> "Slot | None":
@@ -109,10 +113,10 @@ class Board:
         return json.loads(self._memory[_GAUGE_AT : self._memory.find(b"\0", _GAUGE_AT)].decode())
 
 
-_opened = {}  # type: dict[tuple[str, str | None], Board]
+_opened = {}  # type: dict[tuple[str, str | None], LoaderBoard]
 
 
-def job_board() -> "Board | None":
+def job_board() -> "LoaderBoard | None":
     """The board of this process's supervisor. It stays open for good, since closing it would drop the slots' locks."""
     key = (os.environ.get(VARIABLE, ""), os.environ.get("ELBOWROOM_SOCKET"))
     if key not in _opened:
@@ -120,7 +124,7 @@ def job_board() -> "Board | None":
             # A dead supervisor's process id may have gone to another program.
             if str(key[1]) not in os.readlink(key[0]):
                 return None
-            _opened[key] = Board(os.open(key[0], os.O_RDWR))
+            _opened[key] = LoaderBoard(os.open(key[0], os.O_RDWR))
         except (OSError, ValueError):
             return None
     return _opened[key]

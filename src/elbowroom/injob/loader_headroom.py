@@ -12,7 +12,7 @@ import mmap
 import os
 import struct
 
-from .loader_board import GAUGE_VERSION, ROOM_BASE, Board
+from .loader_board import GAUGE_VERSION, ROOM_BASE, LoaderBoard
 
 _C_LIBRARY = ctypes.CDLL(None)
 _FLOCK = struct.Struct("hhqqi0q")
@@ -43,13 +43,16 @@ def peak_resident_bytes() -> int:
 
 
 def give_back_freed_memory() -> None:
+    """Trims the heap. glibc keeps what was freed, and often cannot reuse it for aligned tensors."""
     trim = getattr(_C_LIBRARY, "malloc_trim", None)
     if trim:
         trim(ctypes.c_size_t(0))
 
 
 class Headroom:
-    def __init__(self, board: Board) -> None:
+    """One worker's reading of the limit, and its claim on what is left."""
+
+    def __init__(self, board: LoaderBoard) -> None:
         self._board = board
         self._version = self._fd = -1
         self._weights = []  # type: list[tuple[bytes, int]]

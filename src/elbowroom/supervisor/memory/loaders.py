@@ -35,7 +35,7 @@ class Loaders:
         except OSError:  # a tiny `ulimit -f`; the job gets no board, and its loaders are only watched
             os.close(fd)
             fd, self.environment = -1, {}
-        self._board = at.Board(fd)
+        self._board = at.LoaderBoard(fd)
         self.worker_pids: frozenset[int] = frozenset()  # with those of loaders that ended since the previous look
         self.owner_pids: frozenset[int] = frozenset()
         self.can_back_off = False
