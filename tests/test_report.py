@@ -52,6 +52,7 @@ def figures(page):
 @pytest.mark.slow
 def test_a_rescued_run_is_drawn_by_chromium_with_no_network(elbowroom, mounts, needs, tmp_path):
     needs(browser.PROGRAM)
+    mounts.shm("64m")  # or what other programs put there meanwhile would count as the run's
     disk, archive = mounts.tmpfs("22m"), mounts.ext4("64m")
     command = python(SAVES, HOSTILE, "</script><script>console.log(2)</script>")
     assert elbowroom("run", "--name", HOSTILE, "--spill", archive, "--", *command, cwd=disk).returncode == 0

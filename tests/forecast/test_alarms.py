@@ -4,12 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elbowroom.forecast import outlook
 from elbowroom.forecast.alarms import Alarms
 from elbowroom.forecast.history import History
+from elbowroom.forecast.projection import project
 from elbowroom.forecast.rates import steady_rate
 from elbowroom.forecast.wording import causes, headline
-from elbowroom.journal.reader import Journal
 from forecast.simulation import BEGAN, GB, Scenario, random_scenario, replay, simulate, warnings_of
 
 
@@ -133,12 +132,12 @@ def test_steady_growth_in_a_cache_is_foreseen_and_a_finished_download_is_not():
     assert found.trend.now + found.seconds_left == pytest.approx(BEGAN + 1000, abs=1)
     stopped = [*growing[:50], *(growing[50] | {"t": BEGAN + second} for second in range(250, 900, 5))]
     assert not any(due for _, due in replay(stopped))
-    assert outlook(Journal(stopped))[0].seconds_left is None
+    assert project(History(stopped))[0].seconds_left is None
 
 
 def test_a_quota_counts_when_the_disk_has_room():
     records = [disk(s, 90 * GB, s * 10**6, quota_free_bytes=GB - s * 10**6) for s in range(0, 501, 5)]
-    assert outlook(Journal(records))[0].seconds_left == pytest.approx(500, abs=1)
+    assert project(History(records))[0].seconds_left == pytest.approx(500, abs=1)
     assert History(records).mounts["/cache"].has_quota
 
 
@@ -160,7 +159,7 @@ def test_a_long_run_takes_bounded_memory():
 @given(st.integers(0, 10**6), st.sampled_from([None, 1, 3]), st.floats(0, 1), st.randoms(use_true_random=False))
 def test_a_journal_that_is_cut_or_thinned_gives_sane_figures(seed, keep, cut, rng):
     records = simulate(replace(random_scenario(seed, keep=keep), saves=12)).records
-    for found in outlook(Journal([record for record in records[: int(len(records) * cut)] if rng.random() < 0.8])):
+    for found in project(History([record for record in records[: int(len(records) * cut)] if rng.random() < 0.8])):
         assert all(
             figure is None or figure >= 0 for figure in (found.saves_left, found.seconds_left, found.short_bytes)
         )

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from elbowroom.forecast import outlook
+from elbowroom.forecast.history import History
+from elbowroom.forecast.projection import project
 from elbowroom.journal.reader import read_journal
 from forecast.simulation import replay
 from support.cramped import fill
@@ -38,7 +39,7 @@ def test_the_third_save_brings_one_warning_and_the_job_goes_on(elbowroom, mounts
     disk = mounts.tmpfs("7680k")
     job = elbowroom.start("run", "--", *python(SAVER, disk, 3, 99, "wait"))
     job.expect(f"elbowroom: room for 4 more checkpoints: {disk} fills in about").expect("--spill DIR or --keep N")
-    (found,) = [found for found in outlook(elbowroom.journal()) if found.mount == str(disk)]
+    (found,) = [found for found in project(History(elbowroom.journal().records)) if found.mount == str(disk)]
     assert found.saves_left == 4
     (tmp_path / "go").touch()
     assert job.wait().returncode == 0

@@ -38,6 +38,21 @@ def plan(capsys):
     return run
 
 
+def test_many_nodes_are_planned_from_all_their_saves_and_some_of_their_samples(plan, home):
+    sample = {"k": "memory", "kind": "cgroup-v2", "limit_bytes": 8 * GB, "anon_bytes": 0, "shmem_bytes": 0}
+    sample |= {"used_bytes": GB, "headroom_bytes": 7 * GB, "oom_kills": 0}
+    samples = [sample | {"t": BEGAN + second, "peak_bytes": GB + second} for second in range(1200)]
+    journals = [short_run(Scenario(room=500), 4, *samples, node=f"n{n}", fstype="nfs") for n in range(10)]
+    (home / "runs/wide").mkdir(parents=True)
+    for number, journal in enumerate(journals):
+        (home / f"runs/wide/{number}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in journal.records))
+    _, printed = plan("wide", "--saves", 30, "--json")
+    in_full = make_plan(journals, saves=30)
+    assert [need["need_bytes"] for need in printed["needs"]] == [need.need_bytes for need in in_full.needs]
+    assert [need.need_bytes for need in in_full.needs] == [300 * GB, GB + 1199]
+    assert "only some of their samples" in printed["notes"][-1]
+
+
 def write_series(folder, count, interval_s=600, size=MB):
     folder.mkdir(exist_ok=True)
     for epoch in range(1, count + 1):

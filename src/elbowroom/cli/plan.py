@@ -4,16 +4,22 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import socket
 import stat
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 
 from elbowroom.checkpoints import SeenFile
 from elbowroom.errors import ElbowroomError, UsageError
 from elbowroom.forecast.folders import replay_folder
-from elbowroom.forecast.needs import Need, Plan
+from elbowroom.forecast.needs import ResourceNeed, RunPlan
 from elbowroom.forecast.plans import make_plan
+from elbowroom.forecast.rates import spread
+from elbowroom.journal.abridged import MOST_IN_FULL
+from elbowroom.journal.reader import Journal, parse_line, read_journal
 from elbowroom.journal.records import DiskRecord, DiskSample
 from elbowroom.journal.runs import find_run
 from elbowroom.limits.mounts import mount_of, read_mounts, room_at
@@ -25,6 +31,9 @@ from elbowroom.units import format_duration, format_size, parse_duration
 _TIMEOUT_S = 10.0
 _MOST_SAVES = 10**9
 _LONGEST_S = 100 * 365 * 86400.0
+_KIND = re.compile(rb'"k": ?"(\w+)"')
+_SAMPLE_KINDS = (b"disk", b"memory", b"processes", b"shm", b"gpu")
+_SAMPLES_IN_ALL, _LEAST_SAMPLES = 10_000, 16  # of each kind: over all nodes, and of one
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if plan.fits else 1
 
 
-def _plan(source: str | None, saves: int | None, duration_s: float | None) -> Plan:
+def _plan(source: str | None, saves: int | None, duration_s: float | None) -> RunPlan:
     try:
         stored = find_run(source)  # before a folder of the same name, since a run knows more
     except ElbowroomError as error:
@@ -68,10 +77,34 @@ def _plan(source: str | None, saves: int | None, duration_s: float | None) -> Pl
                 f"{source!r} is neither a folder nor a run's id or name; `elbowroom status` lists the runs"
             ) from None
         return _plan_folder(os.path.realpath(source), saves, duration_s)
-    return make_plan(stored.journals, saves=saves, duration_s=duration_s, room_now=_room_now)
+    if len(stored.paths) <= MOST_IN_FULL:
+        return make_plan(stored.journals, saves=saves, duration_s=duration_s, room_now=_room_now)
+    most_samples = max(_LEAST_SAMPLES, _SAMPLES_IN_ALL // len(stored.paths))
+    journals = [read_journal(stored.paths[0]), *(_read_thinned(path, most_samples) for path in stored.paths[1:])]
+    plan = make_plan(journals, saves=saves, duration_s=duration_s, room_now=_room_now)
+    if any(journal.has_gaps for journal in journals[1:]):
+        plan.notes.append("with so many nodes only some of their samples were read, so a brief peak may be missed")
+    return plan
 
 
-def _plan_folder(folder: str, saves: int | None, duration_s: float | None) -> Plan:
+def _read_thinned(path: Path, most_samples: int) -> Journal:
+    """Reads every save and event, but of each kind of sample only so many, evenly spaced. `has_gaps` if fewer."""
+    with path.open("rb") as file:
+        lines = file.readlines()
+    numbers_by_kind = defaultdict(list)
+    for number, line in enumerate(lines):
+        kind = _KIND.search(line)
+        numbers_by_kind[kind and kind[1]].append(number)
+    numbers_by_kind.pop(b"files", None)  # the longest records, of which a plan reads none
+    count = sum(map(len, numbers_by_kind.values()))
+    for sample_kind in _SAMPLE_KINDS:
+        numbers_by_kind[sample_kind] = spread(numbers_by_kind[sample_kind], most_samples)
+    wanted = sorted(chain.from_iterable(numbers_by_kind.values()))
+    records = list(filter(None, (parse_line(lines[number]) for number in wanted)))
+    return Journal(records, path, has_gaps=len(wanted) < count)
+
+
+def _plan_folder(folder: str, saves: int | None, duration_s: float | None) -> RunPlan:
     os.scandir(folder).close()  # an unreadable folder is an error, not an empty one
     files, sample = list(_files_under([folder])), _sample(folder)
     journal, is_paced = replay_folder(files, sample)
@@ -86,7 +119,8 @@ def _plan_folder(folder: str, saves: int | None, duration_s: float | None) -> Pl
     plan = make_plan(
         [journal], saves=saves, duration_s=duration_s, room_now=lambda *_: int(available), is_paced=is_paced
     )
-    return replace(plan, notes=[*plan.notes, "to size RAM, GPUs and /dev/shm too, plan from a short `elbowroom run`"])
+    plan.notes.append("to size RAM, GPUs and /dev/shm too, plan from a short `elbowroom run`")
+    return plan
 
 
 def _files_under(roots: Iterable[str], *, follow_links: bool = True) -> Iterator[SeenFile]:
@@ -142,7 +176,7 @@ def _room_now(recorded: DiskRecord, node: str | None, checkpoints: set[str], oth
     return answer
 
 
-def _show(plan: Plan) -> None:
+def _show(plan: RunPlan) -> None:
     from elbowroom.cli.terminal import columns, line, show
 
     length = [counted(plan.saves, "save")] if plan.saves is not None else []
@@ -172,5 +206,5 @@ def _show(plan: Plan) -> None:
     show(lines + ([line()] if notes else []) + [line((f"Note: {note}.", "dim")) for note in notes])
 
 
-def _place(need: Need) -> str:
+def _place(need: ResourceNeed) -> str:
     return (need.mount or ("the GPU" if need.resource == "gpu" else "RAM")) + (f" on {need.node}" if need.node else "")

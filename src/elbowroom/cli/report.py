@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write_whole(path: str, data: bytes) -> None:
-    """The disk may well be the full one, so a failure leaves no half page behind, and an earlier page as it was."""
+    """Writes the whole page or nothing, and then leaves an earlier one as it was: the disk may be the full one."""
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
         with open(path, "wb") as file:
             file.write(data)

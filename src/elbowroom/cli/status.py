@@ -30,6 +30,8 @@ _REPEAT_IN_PIPE_S = 30.0
 
 @dataclass(frozen=True)
 class _Frame:
+    """One run, as it is shown at one moment."""
+
     run: Overview
     nodes: list[Node]
     verdict: Verdict | None  # only once a node has ended badly or after a rescue, or lost data or a process
@@ -60,12 +62,10 @@ def run(args: argparse.Namespace) -> int:
         _watch(chosen, frame, as_json=args.json)
     elif args.json:
         print(json.dumps(_as_json(listed, frame), indent=2))
+    elif args.run is None:
+        show([*list_lines(listed, lambda run_id: _rescues(stored[run_id])), line(), *frame.lines()])
     else:
-        show(
-            [*list_lines(listed, lambda run_id: _rescues(stored[run_id])), line(), *frame.lines()]
-            if args.run is None
-            else frame.lines()
-        )
+        show(frame.lines())
     return 0
 
 

@@ -11,9 +11,9 @@ from elbowroom.cli.terminal import columns, console, line
 from elbowroom.diagnosis.disk import can_spill
 from elbowroom.diagnosis.rescues import Rescue
 from elbowroom.diagnosis.verdict import Verdict
-from elbowroom.report.gauges import Gauge, gauges, growers
-from elbowroom.report.state import Node, Overview
-from elbowroom.report.timeline import moments
+from elbowroom.report.gauges import Grower, ResourceGauge, gauges, growers
+from elbowroom.report.state import HoldSpan, Node, Overview
+from elbowroom.report.timeline import Kind, Moment, moments
 from elbowroom.text import counted, short_path
 from elbowroom.units import format_duration, format_size
 
@@ -81,37 +81,44 @@ def run_lines(run: Overview, nodes: list[Node], verdict: Verdict | None) -> list
 
 
 def _node_lines(run: Overview, node: Node) -> list[Text]:
-    cwd = node.journal.start.get("cwd")
-    lines = _gauge_lines(node)
-    facts: dict[str, list[Text]] = {"progress": _progress(node)}
-    if newest := node.journal.checkpoint:
-        facts["checkpoint"] = [line(short_path(newest, cwd))]
-    facts["growing" if node.is_live else "files"] = [
-        line(
-            f"{short_path(each.pattern, cwd)}: {counted(each.count, 'file')}, {format_size(each.bytes)}",
-            f" (+{format_size(each.grew_bytes)} in {format_duration(each.window_s)})" * (each.grew_bytes > 0),
-        )
-        for each in growers(node)[:_SHOWN_ROWS]
-    ]
-    happened = moments(node)
-    for kind, title in (("hold", "holds"), ("remedy", "remedies"), ("warning", "warnings")):
-        alike = [moment for moment in happened if moment.kind == kind]
-        shown = alike[-1:] if kind == "warning" else alike[-_SHOWN_ROWS:]
-        facts[title] = [
-            line((f"at {format_duration(max(0, moment.at - node.began))}: ", "dim"), moment.text) for moment in shown
-        ]
-        if len(alike) > len(shown):
-            facts[title].append(line((f"and {len(alike) - len(shown):,} earlier", "dim")))
-    rows = [[line("" if index else title), text] for title, texts in facts.items() for index, text in enumerate(texts)]
-    lines += columns(rows, indent=2)
-    for hold in node.holds:
-        if hold.outcome == "waiting":
-            left = "" if hold.wait_s is None else f" within {format_duration(max(0, hold.wait_s - hold.held_s))}"
-            action = f"free room on {hold.mount}{left}"
-            if (record := node.journal.last("hold", mount=hold.mount)) and can_spill(record):
-                action += f", or: elbowroom room {run.id} --spill DIR"
-            lines.append(line(("  waiting, not dead: ", "bold yellow"), action))
+    cwd, newest, happened = node.journal.start.get("cwd"), node.journal.checkpoint, moments(node)
+    sections = {
+        "progress": _progress(node),
+        "checkpoint": [line(short_path(newest, cwd))] if newest else [],
+        "growing" if node.is_live else "files": [_grower_line(each, cwd) for each in growers(node)[:_SHOWN_ROWS]],
+        "holds": _latest(happened, "hold", _SHOWN_ROWS, node),
+        "remedies": _latest(happened, "remedy", _SHOWN_ROWS, node),
+        "warnings": _latest(happened, "warning", 1, node),
+    }
+    rows = [[line("" if row else title), text] for title, texts in sections.items() for row, text in enumerate(texts)]
+    waiting = [_waiting_line(run, node, hold) for hold in node.holds if hold.outcome == "waiting"]
+    return [*_gauge_lines(node), *columns(rows, indent=2), *waiting]
+
+
+def _grower_line(grower: Grower, cwd: str | None) -> Text:
+    text = f"{short_path(grower.pattern, cwd)}: {counted(grower.count, 'file')}, {format_size(grower.bytes)}"
+    if grower.grew_bytes > 0:
+        text += f" (+{format_size(grower.grew_bytes)} in {format_duration(grower.window_s)})"
+    return line(text)
+
+
+def _latest(happened: list[Moment], kind: Kind, count: int, node: Node) -> list[Text]:
+    alike = [moment for moment in happened if moment.kind == kind]
+    lines = []
+    for moment in alike[-count:]:
+        lines.append(line((f"at {format_duration(max(0, moment.at - node.began))}: ", "dim"), moment.text))
+    if len(alike) > count:
+        lines.append(line((f"and {len(alike) - count:,} earlier", "dim")))
     return lines
+
+
+def _waiting_line(run: Overview, node: Node, hold: HoldSpan) -> Text:
+    left = "" if hold.wait_s is None else f" within {format_duration(max(0, hold.wait_s - hold.held_s))}"
+    action = f"free room on {hold.mount}{left}"
+    record = node.journal.last("hold", mount=hold.mount)
+    if record and can_spill(record):
+        action += f", or: elbowroom room {run.id} --spill DIR"
+    return line(("  waiting, not dead: ", "bold yellow"), action)
 
 
 def _progress(node: Node) -> list[Text]:
@@ -133,7 +140,7 @@ def _gauge_lines(node: Node) -> list[Text]:
     return lines
 
 
-def _gauge_row(gauge: Gauge, node: Node) -> list[Text]:
+def _gauge_row(gauge: ResourceGauge, node: Node) -> list[Text]:
     def amount(value: int) -> str:
         return f"{value:,}" if gauge.resource == "inodes" else format_size(value)
 
@@ -148,7 +155,7 @@ def _gauge_row(gauge: Gauge, node: Node) -> list[Text]:
     return [line(name), _bar(gauge.used / gauge.limit), line(free, (when, "dim"))]
 
 
-def _notes(gauge: Gauge) -> list[str]:
+def _notes(gauge: ResourceGauge) -> list[str]:
     notes = []
     if gauge.seconds_left is not None:
         notes.append(f"fills in about {format_duration(gauge.seconds_left)}" if gauge.seconds_left else "about to fill")

@@ -1,10 +1,11 @@
-"""Decides when an outlook is worth saying: once, and again only when it has got materially worse."""
+"""Decides when a projection is worth saying: once, and again only when it has got materially worse."""
 
 import math
 from dataclasses import dataclass
 
 from elbowroom.forecast.history import History, Resource
 from elbowroom.forecast.projection import Projection, project
+from elbowroom.forecast.trends import SeriesTrend
 from elbowroom.journal.records import Record
 
 _NEAR_SAVES = 20
@@ -29,6 +30,8 @@ class _Told:
 
 
 class Alarms:
+    """Follows a run's records, and remembers what the user was told of each mount."""
+
     def __init__(self) -> None:
         self.history = History()
         self.quiet_until = 0.0  # a job deletes its oldest checkpoint just after a save, so a verdict waits for that
@@ -45,22 +48,22 @@ class Alarms:
             self._is_waiting = True
         elif record["k"] == "hold":
             self._held.add(record["mount"])
-            self._told[record["mount"], "disk"] = self._told[record["mount"], "inodes"] = _Told(
-                0, record["t"], 0, None, None
-            )
+            full = _Told(free=0, at=record["t"], saves_left=0, full_at=None, last_save=None)
+            self._told[record["mount"], "disk"] = self._told[record["mount"], "inodes"] = full
         elif record["k"] in ("resume", "failure"):
             self._held.discard(record["mount"])
 
     def due(self, now: float) -> list[Projection]:
-        """The outlooks to warn about; pass each one that is said to `told`."""
+        """The projections to warn about; pass each one that is said to `told`."""
         if now < self.quiet_until:
             return []
         self._is_waiting = False
         self.history.now = max(self.history.now, now)
-        outlooks = [found for found in project(self.history) if found.mount not in self._held]
-        intervals = [main.interval_s for found in outlooks if (main := found.trend.main) and main.interval_s]
+        projections = [found for found in project(self.history) if found.mount not in self._held]
+        mains = [found.trend.main for found in projections]
+        intervals = [main.interval_s for main in mains if main and main.interval_s]
         near_s = _NEAR_SAVES * max(intervals) if intervals else 2 * (now - self.history.began)
-        return [found for found in outlooks if self._is_news(found) and _is_alarming(found, near_s)]
+        return [found for found in projections if self._is_news(found) and _is_alarming(found, near_s)]
 
     def told(self, found: Projection) -> None:
         main, now = found.trend.main, found.trend.now
@@ -107,10 +110,15 @@ def _is_alarming(found: Projection, near_s: float) -> bool:
         return True
     if found.length == "trainer":
         return main.done >= _SAVES_TO_JUDGE or (main.left is not None and found.saves_left <= _SAVES_TO_JUDGE)
+    return _is_alarming_with_open_end(found, main, found.saves_left)
+
+
+def _is_alarming_with_open_end(found: Projection, main: SeriesTrend, saves_left: int) -> bool:
+    """For a run that saves, and whose trainer has not said how long it is."""
     has_levelled = main.limit is not None and not main.retention
-    is_near = found.saves_left <= (_NEAR_SAVES_ONCE_LEVEL if has_levelled else _NEAR_SAVES)
+    is_near = saves_left <= (_NEAR_SAVES_ONCE_LEVEL if has_levelled else _NEAR_SAVES)
     may_yet_rotate = main.limit is None and main.done < _SAVES_TO_SEE_ROTATION
-    if main.done < _SAVES_TO_JUDGE or (may_yet_rotate and found.saves_left >= _LEAST_NOTICE_SAVES):
+    if main.done < _SAVES_TO_JUDGE or (may_yet_rotate and saves_left >= _LEAST_NOTICE_SAVES):
         return False
     if found.length == "time limit":  # which is often far more than a job needs
         return is_near or main.done >= _SAVES_TO_SEE_ROTATION

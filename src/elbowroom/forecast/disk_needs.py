@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from elbowroom.forecast.history import History, MountHistory
 from elbowroom.forecast.rates import line_slope, mean_and_error
-from elbowroom.forecast.trends import MountTrend, SeriesTrend, fit_series, own_growth, sizes_of
+from elbowroom.forecast.trends import SeriesTrend, demand_of_saves, fit_series, main_series, own_growth, sizes_of
 
 _ERRORS = 1.5  # standard errors to each side, for every part at once
 _DRIFT = 0.15  # of a rate, which need not stay as it began
@@ -24,11 +24,11 @@ class Writer:
 
     @property
     def main(self) -> SeriesTrend | None:
-        return MountTrend(0, 0, self.series, 0, 0).main
+        return main_series(self.series)
 
     def need_bytes(self, duration_s: float) -> float:
         other = max(0.0, self.other_bytes + self.other_rate * (duration_s - self.other_at))
-        return other + MountTrend(0, 0, self.series, 0, 0).demand(duration_s)
+        return other + demand_of_saves(self.series, duration_s, 0.0)
 
     def extreme(self, side: int) -> "Writer":
         return self.extremes[side] if self.extremes else self
@@ -59,7 +59,7 @@ def fit_writer(history: History, mount: MountHistory, *, has_ended_well: bool) -
     fitted = [fit_series(series, afresh, "disk") for series in mount.series.values() if series.saves]
     newest_at = max((series.last_at for series in fitted if series.interval_s), default=0.0)
     going = [series for series in fitted if series.is_going(newest_at, newest_at)]
-    main = MountTrend(0, 0, tuple(going), 0, 0).main
+    main = main_series(going)
     rate = max(0.0, own_growth(levels, main, has_saves=bool(fitted)))
     if not levels.at_change:
         return Writer((), levels.peak_run, history.now - history.began, rate)
@@ -89,7 +89,7 @@ def _extreme_rate(fitted: float, seen: list[float], sign: int) -> float:
 
 
 def _at_extreme(series: SeriesTrend, mount: MountHistory, sign: int) -> SeriesTrend:
-    """Sizes that scatter can hide a slow growth."""
+    """The series at its least or most, by `sign`. Sizes that scatter can hide a slow growth."""
     sizes = sizes_of(mount.series[series.pattern], "disk")
     _, error = mean_and_error([size - series.growth * number for number, size in sizes])
     slope, slope_error = line_slope(sizes)

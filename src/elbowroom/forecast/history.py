@@ -28,6 +28,8 @@ class Level(NamedTuple):
 
 @dataclass
 class SeriesHistory:
+    """The recent saves and deletions of one series."""
+
     pattern: str
     saves: deque[SaveRecord] = field(default_factory=lambda: deque(maxlen=_RECENT_SAVES))
     kept: int = 0
@@ -74,6 +76,8 @@ class Levels:
 
 @dataclass
 class MountHistory:
+    """One mount's levels, and the series on it."""
+
     point: str
     total_bytes: int = 0
     has_quota: bool = False  # and it, rather than the disk, is what runs out first
@@ -82,6 +86,8 @@ class MountHistory:
 
 
 class History:
+    """Every mount's history, and what is known of the run's length."""
+
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.mounts: dict[str, MountHistory] = {}
         self.began = self.now = 0.0

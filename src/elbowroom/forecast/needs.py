@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class Need:
+class ResourceNeed:
+    """What the whole run needs of one disk or kind of memory."""
+
     resource: Literal["disk", "shm", "memory", "gpu"]
     mount: str | None
     node: str | None  # only in a run of several nodes, and not for a shared mount
@@ -18,10 +20,12 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
+    """All that a run of this length needs."""
+
     saves: int | None
     duration_s: float | None
-    needs: list[Need]
+    needs: list[ResourceNeed]
     notes: list[str]
 
     @property

@@ -6,7 +6,6 @@ from typing import Literal
 
 from elbowroom.forecast.history import History, MountHistory, Resource
 from elbowroom.forecast.trends import MountTrend, fit_mount
-from elbowroom.journal.reader import Journal
 
 _FAR_S = 365 * 86400.0
 _RESOURCES: tuple[Resource, ...] = ("disk", "inodes")
@@ -16,30 +15,31 @@ Length = Literal["trainer", "time limit"]
 
 @dataclass(frozen=True)
 class Projection:
+    """Whether and when one mount fills."""
+
     mount: str
     resource: Resource  # the one that runs out first
     saves_left: int | None  # None without checkpoints there, and when it does not fill
     seconds_left: float | None  # None when it does not fill before the run ends, or the pace is not known yet
-    short_bytes: int | None  # None when the run's length is not known
     fills: bool
     length: Length | None  # who said how long the run is
-    short: int | None  # in the resource's own unit
+    short: int | None  # in the resource's own unit; None when the run's length is not known
     used_share: float  # what the run has itself taken, of what was free
     trend: MountTrend
 
-
-def outlook(journal: Journal) -> list[Projection]:
-    """One for each mount that the job writes to, as of the journal's last record."""
-    return project(History(journal.records))
+    @property
+    def short_bytes(self) -> int | None:
+        return self.short if self.resource == "disk" else None
 
 
 def project(history: History) -> list[Projection]:
-    outlooks = []
+    """One projection for each mount that the job writes to, of the resource that runs out first."""
+    projections = []
     for mount in history.mounts.values():
-        each = [found for resource in _RESOURCES if (found := _project(history, mount, resource))]
+        each = list(filter(None, (_project(history, mount, resource) for resource in _RESOURCES)))
         if each:
-            outlooks.append(min(each, key=lambda found: (not found.fills, found.seconds_left or 0.0)))
-    return outlooks
+            projections.append(min(each, key=lambda found: (not found.fills, found.seconds_left or 0.0)))
+    return projections
 
 
 def _project(history: History, mount: MountHistory, resource: Resource) -> Projection | None:
@@ -60,15 +60,12 @@ def _project(history: History, mount: MountHistory, resource: Resource) -> Proje
             seconds_left = None if main.interval_s is None else seconds_left
     is_paced = not main or main.interval_s is not None
     short = None if ends_at is None or not is_paced else max(0, round(demand - trend.free))
-    used = levels.latest.run
-    used_share = used / max(1, levels.first.free + levels.first.run)
-    short_bytes = short if resource == "disk" else None
-    return Projection(
-        mount.point, resource, saves_left, seconds_left, short_bytes, fills, length, short, used_share, trend
-    )
+    used_share = levels.latest.run / max(1, levels.first.free + levels.first.run)
+    return Projection(mount.point, resource, saves_left, seconds_left, fills, length, short, used_share, trend)
 
 
 def _end(history: History, trend: MountTrend) -> tuple[float | None, Length | None]:
+    """When the run ends, and who says so."""
     now, main = history.now, trend.main
     ends_at = history.progress.get("ends_at")
     if main and main.left is not None:

@@ -4,7 +4,9 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import TypeVar
 
+T = TypeVar("T")
 Point = tuple[float, float]  # a time, and an amount
 
 _SLICES = 12
@@ -26,9 +28,9 @@ def steady_rate(points: Sequence[Point], *, confidence: float = 0.0) -> float:
     slopes = [min(max(slope, ordered[1]), ordered[-2]) for slope, _ in stretches]
     spans = [span for _, span in stretches]
     rate = sum(slope * span for slope, span in zip(slopes, spans, strict=True)) / sum(spans)
-    spread = slopes if len(slopes) > 5 else ordered  # clipping a handful would leave no scatter to see
-    variance = sum((slope - rate) ** 2 for slope in spread) / (len(spread) - 1)
-    return rate if abs(rate) >= confidence * math.sqrt(variance / len(spread)) else 0.0
+    scattered = slopes if len(slopes) > 5 else ordered  # clipping a handful would leave no scatter to see
+    variance = sum((slope - rate) ** 2 for slope in scattered) / (len(scattered) - 1)
+    return rate if abs(rate) >= confidence * math.sqrt(variance / len(scattered)) else 0.0
 
 
 def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
@@ -56,3 +58,10 @@ def sliced(points: Sequence[Point], since: float) -> list[Point]:
     start = max(since, times[0])
     targets = (start + (times[-1] - start) * index / _SLICES for index in range(_SLICES + 1))
     return [points[index] for index in sorted({min(bisect_left(times, time), len(times) - 1) for time in targets})]
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """At most `most` of the items, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]

@@ -1,6 +1,7 @@
 """Fits a model to a mount's history: saves in steps, their rotation, and steady growth around them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -17,6 +18,8 @@ _ENDED_AFTER_INTERVALS = 4
 
 @dataclass(frozen=True)
 class SeriesTrend:
+    """How one series of checkpoints grows and rotates."""
+
     pattern: str
     done: int
     kept: int
@@ -58,7 +61,7 @@ class SeriesTrend:
         return self._room_of(members, count) - self._room_of(self.kept, 0)
 
     def peak(self, count: int) -> float:
-        """The same while the last of them is being written, and what it replaces is still there."""
+        """The change while the last of them is being written, and what it replaces is still there."""
         if self.in_place or not count:
             return self.added(count)
         return self.added(count - 1) + self.size + self.growth * count
@@ -66,6 +69,8 @@ class SeriesTrend:
 
 @dataclass(frozen=True)
 class MountTrend:
+    """All that takes room on one mount."""
+
     now: float
     free: float
     series: tuple[SeriesTrend, ...]
@@ -74,16 +79,25 @@ class MountTrend:
 
     @property
     def main(self) -> SeriesTrend | None:
-        """The series that people mean by "checkpoints"."""
-        repeating = [series for series in self.series if series.is_numbered or series.done > 1]
-        return max(repeating, key=lambda series: (series.limit is None, series.size * series.done), default=None)
+        return main_series(self.series)
 
     def demand(self, time: float) -> float:
         """The most room that will have been needed by `time`, beyond what is in use now."""
-        counts = [(series, series.count_by(time, self.now)) for series in self.series]
-        lasting = sum(series.added(count) for series, count in counts)
-        passing = max((series.peak(count) - series.added(count) for series, count in counts), default=0.0)
-        return lasting + passing + (self.own_rate + self.neighbour_rate) * (time - self.now)
+        steady = (self.own_rate + self.neighbour_rate) * (time - self.now)
+        return demand_of_saves(self.series, time, self.now) + steady
+
+
+def main_series(all_series: Iterable[SeriesTrend]) -> SeriesTrend | None:
+    """The series that people mean by "checkpoints"."""
+    repeating = [series for series in all_series if series.is_numbered or series.done > 1]
+    return max(repeating, key=lambda series: (series.limit is None, series.size * series.done), default=None)
+
+
+def demand_of_saves(all_series: Iterable[SeriesTrend], time: float, now: float) -> float:
+    counts = [(series, series.count_by(time, now)) for series in all_series]
+    lasting = sum(series.added(count) for series, count in counts)
+    passing = max((series.peak(count) - series.added(count) for series, count in counts), default=0.0)
+    return lasting + passing
 
 
 def fit_mount(history: History, mount: MountHistory, resource: Resource, now: float) -> MountTrend | None:
@@ -93,10 +107,11 @@ def fit_mount(history: History, mount: MountHistory, resource: Resource, now: fl
     fitted = [fit_series(series, history.progress, resource) for series in mount.series.values() if series.saves]
     newest_at = max((series.last_at for series in fitted), default=now)
     going = tuple(series for series in fitted if series.is_going(newest_at, now))
-    main = MountTrend(now, 0, going, 0, 0).main
+    main = main_series(going)
     own_rate = max(0.0, own_growth(levels, main, has_saves=bool(fitted)))
     free: float = levels.latest.free
-    if (anchor := levels.at_change) and going:
+    anchor = levels.at_change
+    if anchor and going:
         # A sample may have caught a save halfway, so what the run itself has added since is taken from the model.
         own_since = min(own_rate * (now - anchor.at), max(0, levels.latest.run - anchor.run))
         beyond_one_save = levels.latest.run - anchor.run - sum(series.size + series.growth for series in going)
@@ -182,7 +197,7 @@ def _rotation(series: SeriesHistory, declared_limit: int | None) -> tuple[int | 
 
 
 def own_growth(levels: Levels, main: SeriesTrend | None, *, has_saves: bool) -> float:
-    """Measured from one save to the next where there are saves, which takes what comes with each of them whole."""
+    """The rate at which the run's other files grow: from save to save if it saves, so what comes with each counts."""
     if main:
         at_saves = list(levels.at_saves.get(main.pattern, ()))
         return steady_rate([(level.at, level.run - level.saved) for level in at_saves])

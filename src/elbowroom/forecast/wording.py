@@ -1,4 +1,4 @@
-"""Puts an outlook into words."""
+"""Puts a projection into words."""
 
 from collections.abc import Callable
 

@@ -3,10 +3,11 @@
 import html
 import textwrap
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
+from elbowroom.forecast.rates import spread
 from elbowroom.journal.records import (
     DiskRecord,
     FailureRecord,
@@ -20,11 +21,10 @@ from elbowroom.journal.records import (
 )
 from elbowroom.limits.mounts import SHM
 from elbowroom.report.gauges import tightest_room
-from elbowroom.report.state import Node
+from elbowroom.report.state import HoldSpan, Node
 from elbowroom.report.timeline import Moment
 from elbowroom.text import printable
 
-T = TypeVar("T")
 S = TypeVar("S", bound=DiskRecord | ShmRecord | MemoryRecord | OverflowRecord | ProcessesRecord | GpuRecord)
 Reading = Callable[[S], float]
 
@@ -41,6 +41,8 @@ _MOST_MARKS = 300
 _MOST_BANDS = 100
 _MOST_MOUNTS = 6
 _FARTHEST_LIMIT = 20  # times the curve's top; one that is higher still would flatten the curve, and is not drawn
+_TIME_UNITS = (("h", 3600), ("min", 60))
+_SIZE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 _LAYER_COLOURS = ("#3b76b8", "#52ab9b", "#e3a545", "#9479bd", "#9aa3ad")
 _LIMIT_COLOUR, _HOLD_COLOUR = "#c23b3b", "#e08a00"
 _LEGEND = {"orientation": "h", "x": -0.12, "y": 1.03, "yanchor": "bottom", "traceorder": "normal", "font": {"size": 11}}
@@ -55,6 +57,8 @@ _MARKS = {
 
 @dataclass(frozen=True)
 class Chart:
+    """One figure of the page, with its caption."""
+
     title: str
     note: str
     figure: dict[str, Any]
@@ -62,6 +66,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class _Plot(Generic[S]):
+    """What a chart is drawn from: samples, and how to read its curves off them."""
+
     title: str
     note: str
     resource: str | None  # whose moments are marked on it
@@ -69,6 +75,22 @@ class _Plot(Generic[S]):
     layers: dict[str, Reading[S]]  # stacked
     limit: Reading[S] | None
     counts_files: bool = False
+
+    def height(self, sample: S) -> float:
+        return sum(read(sample) for read in self.layers.values())
+
+
+class _Axes:
+    """A figure's ranges and units."""
+
+    def __init__(self, node: Node, top: float, *, counts_files: bool) -> None:
+        self.began, self.span_s, self.top = node.began, max(node.until - node.began, 0.001), top
+        self.time_unit, self._unit_s = next((pair for pair in _TIME_UNITS if self.span_s >= 3 * pair[1]), ("s", 1))
+        size_unit = next((pair for pair in _SIZE_UNITS if top >= 2 * pair[1]), ("B", 1))
+        self.unit, self.scale = ("files", 1) if counts_files else size_unit
+
+    def x(self, at: float) -> float:
+        return round((at - self.began) / self._unit_s, 5)
 
 
 def charts(node: Node, moments: list[Moment]) -> list[Chart]:
@@ -161,33 +183,23 @@ def _part(name: MemoryPart) -> Reading[ProcessesRecord]:
 
 
 def _figure(plot: _Plot[S], node: Node, moments: list[Moment]) -> dict[str, Any]:
-    def height(sample: S) -> float:
-        return sum(read(sample) for read in plot.layers.values())
-
-    # A sample is recorded when something changes, so the last one holds until the end.
-    samples = _extremes(plot.samples, height, plot.limit)
-    sampled_at = [*(sample["t"] for sample in samples), max(node.until, samples[-1]["t"])]
-    samples.append(samples[-1])
-    span_s = max(node.until - node.began, 0.001)
-    time_unit, per_unit_s = next(pair for pair in (("h", 3600), ("min", 60), ("s", 0)) if span_s >= 3 * pair[1])
-    top, limit = max(map(height, samples)), plot.limit
+    samples = _extremes(plot.samples, plot.height, plot.limit)
+    top, limit = max(map(plot.height, samples)), plot.limit
     if limit and min(map(limit, samples)) > _FARTHEST_LIMIT * top > 0:
         limit = None
-    top = max([top, *map(limit, samples)]) if limit else top
-    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
-    unit, scale = ("files", 1) if plot.counts_files else next((pair for pair in units if top >= 2 * pair[1]), ("B", 1))
-
-    def x(at: float) -> float:
-        return round((at - node.began) / (per_unit_s or 1), 5)
+    if limit:
+        top = max(top, *map(limit, samples))
+    axes = _Axes(node, top, counts_files=plot.counts_files)
 
     def curve(name: str, read: Reading[S], **line: object) -> dict[str, Any]:
+        # A sample is recorded when something changes, so the last one holds until the end.
         return {
             "name": name,
-            "x": [x(at) for at in sampled_at],
-            "y": [round(read(sample) / scale, 6) for sample in samples],
+            "x": [*(axes.x(sample["t"]) for sample in samples), axes.x(max(node.until, samples[-1]["t"]))],
+            "y": [round(read(sample) / axes.scale, 6) for sample in (*samples, samples[-1])],
             "mode": "lines",
             "line": {"shape": "hv", "width": 1.5, **line},
-            "hovertemplate": f"%{{y:,.4~r}} {unit}",
+            "hovertemplate": f"%{{y:,.4~r}} {axes.unit}",
         }
 
     traces = [
@@ -197,45 +209,49 @@ def _figure(plot: _Plot[S], node: Node, moments: list[Moment]) -> dict[str, Any]
     ]
     if limit:
         traces.append(curve("limit", limit, color=_LIMIT_COLOUR, dash="dash"))
-    times = [sample["t"] for sample in plot.samples]
+    traces += _marks(plot, axes, [each for each in moments if plot.resource and each.resource == plot.resource])
+    return {"data": traces, "layout": _layout(axes, [hold for hold in node.holds if hold.mount == plot.resource])}
 
-    def mark_height(moment: Moment) -> float:
-        if moment.kind == "remedy":  # on the axis, or it would hide its hold
-            return 0
-        # A checkpoint shows in the sample after it, and a kill is noticed only once memory has begun to fall.
-        after = bisect_right(times, moment.at)
-        first = max(0, after - (2 if moment.kind == "failure" else 1))
-        return max(map(height, plot.samples[first : max(1, after + (moment.kind == "checkpoint"))]))
 
+def _marks(plot: _Plot[S], axes: _Axes, moments: list[Moment]) -> Iterator[dict[str, Any]]:
+    """A trace for each kind of moment."""
     for kind, (symbol, colour, size) in _MARKS.items():
-        marked = [each for each in moments if each.kind == kind and plot.resource and each.resource == plot.resource]
-        if marked := _spread(marked, _MOST_MARKS):
-            traces.append(
-                {
-                    "name": kind,
-                    "x": [x(each.at) for each in marked],
-                    "y": [mark_height(each) / scale for each in marked],
-                    "mode": "markers",
-                    "marker": {"symbol": symbol, "color": colour, "size": size, "line": {"color": "#fff", "width": 1}},
-                    "hovertext": [_hover_text(each.text) for each in marked],
-                    "hoverinfo": "text",
-                    "cliponaxis": False,
-                }
-            )
-    holds = sorted((hold for hold in node.holds if hold.mount == plot.resource), key=lambda hold: -hold.held_s)
+        if marked := spread([each for each in moments if each.kind == kind], _MOST_MARKS):
+            yield {
+                "name": kind,
+                "x": [axes.x(each.at) for each in marked],
+                "y": [_mark_height(plot, each) / axes.scale for each in marked],
+                "mode": "markers",
+                "marker": {"symbol": symbol, "color": colour, "size": size, "line": {"color": "#fff", "width": 1}},
+                "hovertext": [_hover_text(each.text) for each in marked],
+                "hoverinfo": "text",
+                "cliponaxis": False,
+            }
+
+
+def _mark_height(plot: _Plot[S], moment: Moment) -> float:
+    if moment.kind == "remedy":  # on the axis, or it would hide its hold
+        return 0
+    # A checkpoint shows in the sample after it, and a kill is noticed only once memory has begun to fall.
+    after = bisect_right(plot.samples, moment.at, key=lambda sample: sample["t"])
+    first = max(0, after - (2 if moment.kind == "failure" else 1))
+    return max(map(plot.height, plot.samples[first : max(1, after + (moment.kind == "checkpoint"))]))
+
+
+def _layout(axes: _Axes, holds: list[HoldSpan]) -> dict[str, Any]:
+    longest = sorted(holds, key=lambda hold: -hold.held_s)[:_MOST_BANDS]
     band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": _HOLD_COLOUR + "33", "line": {"width": 0}}
     axis = {"gridcolor": "#e8ebef", "zeroline": False, "ticks": "outside", "ticklen": 6, "tickcolor": "#fff"}
-    layout = {
+    return {
         "height": 230,
         "margin": {"l": 72, "r": 16, "t": 36, "b": 32},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#3d4650"},
         "showlegend": True,
         "legend": _LEGEND,
-        "xaxis": axis | {"range": [0, x(node.began + span_s)], "ticksuffix": f" {time_unit}"},
-        "yaxis": axis | {"range": [0, (top / scale or 1) * 1.08], "ticksuffix": f" {unit}"},
-        "shapes": [band | {"x0": x(hold.began), "x1": x(hold.began + hold.held_s)} for hold in holds[:_MOST_BANDS]],
+        "xaxis": axis | {"range": [0, axes.x(axes.began + axes.span_s)], "ticksuffix": f" {axes.time_unit}"},
+        "yaxis": axis | {"range": [0, (axes.top / axes.scale or 1) * 1.08], "ticksuffix": f" {axes.unit}"},
+        "shapes": [band | {"x0": axes.x(hold.began), "x1": axes.x(hold.began + hold.held_s)} for hold in longest],
     }
-    return {"data": traces, "layout": layout}
 
 
 def _hover_text(text: str) -> str:
@@ -255,10 +271,3 @@ def _extremes(samples: list[S], height: Reading[S], limit: Reading[S] | None) ->
         if limit:
             kept.add(min(stretch, key=lambda index: limit(samples[index]) - height(samples[index])))
     return [samples[index] for index in sorted(kept)]
-
-
-def _spread(items: Sequence[T], most: int) -> list[T]:
-    """At most `most` of the items, evenly spaced, with the first and the last."""
-    if len(items) <= most:
-        return list(items)
-    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]

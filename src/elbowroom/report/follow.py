@@ -8,11 +8,13 @@ from elbowroom.journal.reader import Journal, parse_line
 
 
 class Follower:
+    """Remembers how far it has read each journal."""
+
     def __init__(self) -> None:
         self._read: dict[Path, tuple[int, Journal]] = {}
 
     def journals(self, paths: Iterable[Path]) -> list[Journal]:
-        """In the order in which they started. One that has been deleted since stays as it was last seen."""
+        """The journals, in the order in which they started. One that has been deleted stays as it was last seen."""
         wanted = list(paths)
         for path in wanted:
             with contextlib.suppress(FileNotFoundError):

@@ -17,7 +17,7 @@ _MOST_NAMED = 10
 
 
 def leftovers(run_id: str, journals: Sequence[Journal]) -> list[str]:
-    """Sentences. The folders are looked at now, since `restore` may have emptied them after the run."""
+    """Says it in sentences. The folders are read now, since `restore` may have emptied them after the run."""
     lines = [line for journal in journals for line in _elsewhere(journal)]
     if lines:
         lines.append(f"`elbowroom restore {run_id}` moves them back. To copy the output before that, use cp -RL.")

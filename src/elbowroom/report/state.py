@@ -1,10 +1,11 @@
 """Where a run stands: running, held, or ended and how."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 from elbowroom.journal import waits
 from elbowroom.journal.liveness import is_live
@@ -24,6 +25,8 @@ _OVERDUE_S = 60  # a remedy at work stretches the wait a little
 
 @dataclass(frozen=True)
 class HoldSpan:
+    """One hold, from its beginning to its outcome."""
+
     mount: str
     path: str
     began: float
@@ -57,6 +60,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Overview:
+    """A run as a whole: one row of the list."""
+
     id: str
     name: str | None
     state: State
@@ -82,7 +87,7 @@ class Overview:
 
 
 def read_nodes(journals: Sequence[Journal], now: float) -> list[Node]:
-    """Those in most trouble first. A journal that was cut off before its first record is left out."""
+    """The nodes, those in most trouble first. A journal that was cut off before its first record is left out."""
 
     def trouble(node: Node) -> tuple[object, ...]:
         was_short = any(node.journal.last(kind) for kind in ("failure", "oom_kill", "damaged"))
@@ -99,14 +104,19 @@ def _node(journal: Journal, now: float) -> Node:
     live = end is None and journal.path is not None and (is_live(journal.path) or bool(skim(journal.path).exit))
     until = max(now, journal.records[-1]["t"]) if live else (end or journal.records[-1])["t"]
     holds = [_span(wait, until, live) for wait in waits.read_waits(journal)]
-    state: State
     if live:
-        state = "held" if any(hold.outcome == "waiting" for hold in holds) else "running"
-    elif end is None:
-        state = "ended" if journal.start.get("pooled") else "lost"  # Ray kills a worker along with its supervisor
-    else:
-        state = "failed" if end["code"] or end["signal"] else "finished" if end["code"] == 0 else "ended"
-    return Node(journal, state, until, holds)
+        is_held = any(hold.outcome == "waiting" for hold in holds)
+        return Node(journal, "held" if is_held else "running", until, holds)
+    return Node(journal, _final_state(journal), until, holds)
+
+
+def _final_state(journal: Journal) -> State:
+    end = journal.exit
+    if end is None:
+        return "ended" if journal.start.get("pooled") else "lost"  # Ray kills a worker along with its supervisor
+    if end["code"] or end["signal"]:
+        return "failed"
+    return "finished" if end["code"] == 0 else "ended"
 
 
 def _span(wait: waits.Wait, until: float, live: bool) -> HoldSpan:
@@ -118,7 +128,7 @@ def _span(wait: waits.Wait, until: float, live: bool) -> HoldSpan:
     elif end:
         held_s, outcome = end["t"] - began, "failed" if end["k"] in ("failure", "give_up") else "ended"
     elif wait_s is not None and until > began + wait_s + _OVERDUE_S:
-        held_s, outcome = wait_s, "ended"  # its last record was over the journal's ration
+        held_s, outcome = wait_s, "ended"  # its last record was over the journal's budget
     else:
         held_s, outcome = until - began, "waiting" if live else "ended"
     return HoldSpan(hold["mount"], hold["path"], began, max(0, held_s), wait_s, outcome)
@@ -153,15 +163,22 @@ def skim(path: Path) -> Journal:
             tail = [line for line in file if not line.isspace()]
             lines = [line for line in tail if b'"exit"' in line]
             if not lines and is_live(path):
-                file.seek(0)
-                markers = [f'"{kind}"'.encode() for kind in waits.KINDS]
-                for line in file:
-                    if b'"killed"' in line:
-                        markers = [*markers[: len(waits.KINDS)], b'"save"', b'"progress"']
-                    if b'"killed"' in line or any(marker in line for marker in markers):
-                        lines.append(line)
+                lines = _lines_on_waits_and_kills(file)
             lines += [line for line in tail if b'"damaged"' in line]
     except OSError:
         return Journal([], path)
     records: list[Record] = [r for r in map(parse_line, dict.fromkeys([first, *lines, *tail[-2:]])) if r]
     return Journal(sorted(records, key=lambda record: record["t"]), path)
+
+
+def _lines_on_waits_and_kills(file: BinaryIO) -> list[bytes]:
+    """The lines that say whether a live run is held, or has made no progress since a kill."""
+    wait_markers = [f'"{kind}"'.encode() for kind in waits.KINDS]
+    wanted, lines = re.compile(b"|".join([*wait_markers, b'"killed"'])), []
+    file.seek(0)
+    for line in file:
+        if wanted.search(line):
+            lines.append(line)
+            if b'"killed"' in line:
+                wanted = re.compile(b"|".join([*wait_markers, b'"killed"', b'"save"', b'"progress"']))
+    return lines

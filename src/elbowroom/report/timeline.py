@@ -17,6 +17,8 @@ _OUTCOMES = {"waiting": "still waiting", "resumed": "then resumed", "failed": "t
 
 @dataclass(frozen=True)
 class Moment:
+    """One thing that happened."""
+
     at: float
     kind: Kind
     text: str
@@ -47,7 +49,7 @@ def remedies_done(journal: Journal) -> list[RemedyRecord]:
 
 
 def _undone_remedies(journal: Journal) -> set[int]:
-    """A remedy is recorded before it is tried, and a `remedy_failed` takes it back. Returns the records' ids."""
+    """The ids of the records that a `remedy_failed` took back. A remedy is recorded before it is tried."""
     latest: dict[tuple[str, str], int] = {}
     undone = set()
     for record in journal.records:
