@@ -52,7 +52,7 @@ def test_a_trend_is_warned_of_only_if_training_would_meet_the_limit(ends_in_s, i
     for second in range(290):  # to 90% of the limit
         used = second * GB // 10
         reading = SimpleNamespace(used_bytes=used, limit_bytes=32 * GB, headroom_bytes=32 * GB - used)
-        warnings.look(reading, SimpleNamespace(can_back_off=False), time.monotonic() + second)
+        warnings.poll(reading, SimpleNamespace(can_back_off=False), time.monotonic() + second)
     assert run.say.called == is_warned
 
 

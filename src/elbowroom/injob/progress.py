@@ -42,20 +42,20 @@ class _Reporter:
     def _report(self, subjects: "tuple[Any, ...]", has_ended: bool) -> None:
         now = time.monotonic()
         try:
-            facts = self._describe(*subjects) if channel.is_guarded() else None
-            if facts is None:
+            report = self._describe(*subjects) if channel.is_guarded() else None
+            if report is None:
                 self._due = now + 60
                 return
-            kept = facts.pop("kept", 0)
-            began, first_step, facts["inherited"] = self._first = self._first or (now, facts["step"], kept)
+            kept = report.pop("kept", 0)
+            began, first_step, report["inherited"] = self._first = self._first or (now, report["step"], kept)
             self._due = now + max(0.25, (now - began) / 16)  # thins out, so that a month's reports fit in the journal
-            done, total = facts["step"] - first_step, facts["total_steps"]
-            left_s = (now - began) / done * (total - facts["step"]) if done > 0 and total else None
+            done, total = report["step"] - first_step, report["total_steps"]
+            left_s = (now - began) / done * (total - report["step"]) if done > 0 and total else None
             if has_ended:
-                facts["saves_left"], left_s = 0, 0.0
+                report["saves_left"], left_s = 0, 0.0
             at = time.time()
-            facts.update(type="progress", source=self._source, at=at, ends_at=None if left_s is None else at + left_s)
-            channel.tell(facts)
+            report.update(type="progress", source=self._source, at=at, ends_at=None if left_s is None else at + left_s)
+            channel.tell(report)
         except Exception:  # a version that keeps these things elsewhere
             self._due = math.inf
 
@@ -97,16 +97,16 @@ def _describe_lightning(trainer: "Any") -> "dict[str, Any] | None":
         total = trainer.max_steps
     if trainer.max_epochs not in (None, -1, _LIGHTNING_DEFAULT_EPOCHS) and per_epoch < math.inf:
         total = min(total, math.ceil(per_epoch) * trainer.max_epochs * max(1, len(trainer.optimizers)))
-    facts = {"step": step, "total_steps": int(total) if total < math.inf else None, "staging": tempfile.gettempdir()}
+    report = {"step": step, "total_steps": int(total) if total < math.inf else None, "staging": tempfile.gettempdir()}
     savers = [saver for saver in trainer.checkpoint_callbacks if getattr(saver, "save_top_k", 0) and saver.dirpath]
     if savers:
         saver = max(savers, key=lambda saver: math.inf if saver.save_top_k < 0 else saver.save_top_k)
-        facts["folder"] = os.path.realpath(saver.dirpath)
-        facts["kept"] = len(saver.best_k_models) or int(bool(saver.best_model_path))
-        facts["save_limit"] = saver.save_top_k if saver.save_top_k > 0 else None
+        report["folder"] = os.path.realpath(saver.dirpath)
+        report["kept"] = len(saver.best_k_models) or int(bool(saver.best_model_path))
+        report["save_limit"] = saver.save_top_k if saver.save_top_k > 0 else None
         if total < math.inf:
-            facts["saves_left"] = _lightning_saves_left(trainer, saver, int(total), per_epoch)
-    return facts
+            report["saves_left"] = _lightning_saves_left(trainer, saver, int(total), per_epoch)
+    return report
 
 
 def _lightning_saves_left(trainer: "Any", saver: "Any", total: int, per_epoch: float) -> "int | None":

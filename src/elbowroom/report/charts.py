@@ -86,8 +86,9 @@ class _Axes:
     def __init__(self, node: Node, top: float, *, counts_files: bool) -> None:
         self.began, self.span_s, self.top = node.began, max(node.until - node.began, 0.001), top
         self.time_unit, self._unit_s = next((pair for pair in _TIME_UNITS if self.span_s >= 3 * pair[1]), ("s", 1))
-        size_unit = next((pair for pair in _SIZE_UNITS if top >= 2 * pair[1]), ("B", 1))
-        self.unit, self.scale = ("files", 1) if counts_files else size_unit
+        units = () if counts_files else _SIZE_UNITS
+        smallest = ("files" if counts_files else "B", 1.0)
+        self.unit, self.scale = next((pair for pair in units if top >= 2 * pair[1]), smallest)
 
     def x(self, at: float) -> float:
         return round((at - self.began) / self._unit_s, 5)

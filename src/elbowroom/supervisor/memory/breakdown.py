@@ -11,6 +11,7 @@ import mmap
 import os
 import re
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -34,9 +35,13 @@ _MINOR_FAULTS = 7  # its position in `stat_fields`
 _SIBLING_RATIO = 5
 _LIFTED_PREFIX = "/memfd:elbowroom-segment"
 
+_Segments = dict[tuple[int, int], tuple[int, bool]]  # by device and inode: the bytes, and whether it was lifted
+
 
 @dataclass
 class _Process:
+    """What /proc says of one process."""
+
     pid: int
     parent: int
     is_fork: bool
@@ -49,6 +54,8 @@ class _Process:
 
 
 class Split:
+    """Makes the splits, and remembers between them what is slow to count."""
+
     def __init__(self, run: Run, disks: Disks, loaders: Loaders) -> None:
         self._run, self._disks, self._loaders = run, disks, loaders
         self._shared: dict[int, tuple[float, int]] = {}  # by pid: when its shared pages were last counted, and how many
@@ -156,9 +163,18 @@ class Split:
 
     def _shared_memory(self, processes: dict[int, _Process], *, is_host: bool) -> tuple[int, int]:
         """All that the job has in RAM outside its processes' own pages, and how much of that was lifted."""
-        segments: dict[tuple[int, int], tuple[int, bool]] = {}
+        segments: _Segments = {}
         for pid in (*processes, os.getpid()):  # the supervisor keeps the lifted segments that have names
             _add_open_segments(pid, segments)
+        self._add_named_segments(processes, segments, is_host=is_host)
+        samples = list(self._disks.latest.values())
+        files = sum(sample["run_bytes"] for sample in samples if sample["fstype"] in ("tmpfs", "ramfs"))
+        # A shared anonymous mapping has no descriptor, and shows only in the size of those who map it.
+        mapped = max(process.sizes.get(b"RssShmem", 0) for process in processes.values())
+        total = max(mapped, files + sum(size for size, _ in segments.values()))
+        return total, sum(size for size, is_lifted in segments.values() if is_lifted)
+
+    def _add_named_segments(self, pids: Container[int], segments: _Segments, *, is_host: bool) -> None:
         with contextlib.suppress(OSError), os.scandir(SHM) as entries:
             for entry in entries:
                 with contextlib.suppress(OSError):
@@ -166,14 +182,8 @@ class Split:
                     maker = entry.name.split("_")[1] if entry.name.startswith("torch_") else ""
                     # Under a cgroup, what is not the job's is cut off by the cgroup's own figure.
                     is_recent = status.st_uid == os.geteuid() and status.st_ctime >= self._run.started
-                    if (is_recent and not is_host) or (maker.isdecimal() and int(maker) in processes):
+                    if (is_recent and not is_host) or (maker.isdecimal() and int(maker) in pids):
                         segments[status.st_dev, status.st_ino] = (status.st_blocks * 512, False)
-        samples = list(self._disks.latest.values())
-        files = sum(sample["run_bytes"] for sample in samples if sample["fstype"] in ("tmpfs", "ramfs"))
-        # A shared anonymous mapping has no descriptor, and shows only in the size of those who map it.
-        mapped = max(process.sizes.get(b"RssShmem", 0) for process in processes.values())
-        total = max(mapped, files + sum(size for size, _ in segments.values()))
-        return total, sum(size for size, is_lifted in segments.values() if is_lifted)
 
 
 def _siblings(processes: dict[int, _Process], private: dict[int, int]) -> list[int]:
@@ -189,15 +199,13 @@ def _siblings(processes: dict[int, _Process], private: dict[int, int]) -> list[i
     return max((sizes for sizes in alike if len(sizes) > 1), key=sum, default=[])
 
 
-def _add_open_segments(pid: int, segments: dict[tuple[int, int], tuple[int, bool]]) -> None:
+def _add_open_segments(pid: int, segments: _Segments) -> None:
     for file in open_files(pid):
         if file.target.startswith((f"{SHM}/", "/memfd:")):
             with contextlib.suppress(OSError):
                 status = file.stat()
-                segments[status.st_dev, status.st_ino] = (
-                    status.st_blocks * 512,
-                    file.target.startswith(_LIFTED_PREFIX),
-                )
+                is_lifted = file.target.startswith(_LIFTED_PREFIX)
+                segments[status.st_dev, status.st_ino] = (status.st_blocks * 512, is_lifted)
 
 
 def _sizes(path: str) -> dict[bytes, int]:
@@ -228,7 +236,7 @@ def _shared_anon(process: _Process) -> int:
 
 
 def address_space_of(pid: int) -> AddressSpaceRecord | None:
-    """For the limit that the process is nearest to. None if it has none."""
+    """The process's size, against the limit that it is nearest to. None if it has none."""
     limits, sizes = read_rlimits(pid), _sizes(f"/proc/{pid}/status")
     near = [
         (limit - sizes[field], name, limit, sizes[field])

@@ -35,6 +35,8 @@ class _Budget:
 
 
 class Splitter:
+    """Starts a split when the usage has changed enough, and its budget of CPU time allows."""
+
     def __init__(
         self,
         run: Run,
@@ -53,24 +55,27 @@ class Splitter:
     def consider(self, source: MemorySource, reading: MemoryReading, now: float) -> None:
         if now - self._began < _FIRST_S or (self._thread and self._thread.is_alive()):
             return
-        used, age_s = reading.used_bytes, now - self._began
-        # Each of these takes a share of what was left, so there are only a dozen or so on the way to a kill.
-        is_urgent = used - self._highest_bytes > max(reading.headroom_bytes / 3, reading.limit_bytes / 100)
-        is_urgent = is_urgent and self._urgent.allows(now)
-        has_changed = abs(used - self._last_bytes) > used / 50
-        due_s = min(_ANYWAY_S, max(0.5, age_s / 100) if has_changed else max(2.0, age_s / 2))
-        budget = None
-        if is_urgent:
-            budget = self._urgent
-        elif now - self._last_at >= due_s and self._routine.allows(now):
-            budget = self._routine
-        if budget:
-            self._last_at, self._last_bytes = now, used
-            if is_urgent:
-                self._highest_bytes = used
-            self._thread = threading.Thread(target=self._measure, args=(source, budget), name="split", daemon=True)
-            with contextlib.suppress(RuntimeError):  # the job may have taken every thread that its limits allow
-                self._thread.start()
+        if self._is_urgent(reading) and self._urgent.allows(now):
+            self._highest_bytes = reading.used_bytes
+            self._start(source, self._urgent, reading, now)
+        elif self._is_due(reading, now) and self._routine.allows(now):
+            self._start(source, self._routine, reading, now)
+
+    def _is_urgent(self, reading: MemoryReading) -> bool:
+        """Whether a good share of what was left has gone, which happens only a dozen times on the way to a kill."""
+        return reading.used_bytes - self._highest_bytes > max(reading.headroom_bytes / 3, reading.limit_bytes / 100)
+
+    def _is_due(self, reading: MemoryReading, now: float) -> bool:
+        age_s = now - self._began
+        has_changed = abs(reading.used_bytes - self._last_bytes) > reading.used_bytes / 50
+        interval_s = max(0.5, age_s / 100) if has_changed else max(2.0, age_s / 2)
+        return now - self._last_at >= min(_ANYWAY_S, interval_s)
+
+    def _start(self, source: MemorySource, budget: _Budget, reading: MemoryReading, now: float) -> None:
+        self._last_at, self._last_bytes = now, reading.used_bytes
+        self._thread = threading.Thread(target=self._measure, args=(source, budget), name="split", daemon=True)
+        with contextlib.suppress(RuntimeError):  # the job may have taken every thread that its limits allow
+            self._thread.start()
 
     def _measure(self, source: MemorySource, budget: _Budget) -> None:
         try:

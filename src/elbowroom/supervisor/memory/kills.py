@@ -22,6 +22,8 @@ _TIGHT_SHARE = 0.8
 
 
 class Kills:
+    """Follows the kill counter, and keeps a recent list of the job's processes to find the victim in."""
+
     def __init__(self, run: Run, source: MemorySource, reading: MemoryReading) -> None:
         self._run, self._source = run, source
         self._counter = reading.oom_kills
@@ -33,6 +35,7 @@ class Kills:
 
     @property
     def is_news(self) -> bool:
+        """Whether kills are still few enough for each to be recorded whatever the journal's budget."""
         return self._recorded <= _ALWAYS_RECORDED
 
     def follow(self, source: MemorySource, reading: MemoryReading) -> None:
@@ -43,8 +46,8 @@ class Kills:
     def job_is_alive(self) -> bool:
         return _fate(self._run.job_pid) == "alive"
 
-    def look(self, reading: MemoryReading, workers: Collection[int], end: JobEnd | None = None) -> bool:
-        """Whether there was a kill since the last look. `workers` are the loaders', as last seen alive."""
+    def poll(self, reading: MemoryReading, workers: Collection[int], end: JobEnd | None = None) -> bool:
+        """Whether there was a kill since the last poll. `workers` are the loaders', as last seen alive."""
         was_killed = self._note_kill(reading, workers, end)
         # A Pool collects its dead worker at once, so only a recent list shows that one has gone.
         now, (listed_at, listed_bytes) = time.monotonic(), self._listed
@@ -72,12 +75,13 @@ class Kills:
         self._run.record(kill, essential=victim is not None and self.is_news)
         was_tight = self._listed[1] > _TIGHT_SHARE * reading.limit_bytes
         # The machine's counter also rises for other people's processes, while one of the job's ends in good order.
-        if victim in ("worker", "process") and not end and (pid or not self._source.counts_host_kills or was_tight):
+        is_ours = pid or not self._source.counts_host_kills or was_tight
+        if victim in ("worker", "process") and is_ours and not end:
             self._tell(victim, pid)
         return True
 
     def _tell(self, victim: str, pid: int | None) -> None:
-        """At once, since the rest of the job may hang rather than fail."""
+        """Tells the user at once, since the rest of the job may hang rather than fail."""
         if time.monotonic() - self._told_at < _AGAIN_S:
             return
         self._told_at = time.monotonic()
@@ -115,7 +119,7 @@ class Kills:
 
 
 def _fate(pid: int) -> str:
-    """SIGKILL stays among a process's pending signals until its parent has collected it."""
+    """One of alive, killed, ended and gone. SIGKILL stays pending until the process's parent has collected it."""
     try:
         with open(f"/proc/{pid}/status", "rb") as file:
             status = file.read()

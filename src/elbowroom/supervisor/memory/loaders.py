@@ -23,7 +23,7 @@ _MOST_LOADERS = 1000
 
 
 class Loaders:
-    """The attributes are replaced and never changed in place, so the splitter's thread may read them."""
+    """Reads the board. Its attributes are replaced and never changed in place, so any thread may read them."""
 
     def __init__(self, run: Run, source: MemorySource, reading: MemoryReading) -> None:
         self._run = run
@@ -36,7 +36,7 @@ class Loaders:
             os.close(fd)
             fd, self.environment = -1, {}
         self._board = at.LoaderBoard(fd)
-        self.worker_pids: frozenset[int] = frozenset()  # with those of loaders that ended since the previous look
+        self.worker_pids: frozenset[int] = frozenset()  # with those of loaders that ended since the previous poll
         self.owner_pids: frozenset[int] = frozenset()
         self.can_back_off = False
         self._open: list[at.Slot] = []
@@ -61,11 +61,11 @@ class Loaders:
         return any(slot.words[at.STATE] != at.ENDED and pid in slot.column(at.PID) for slot in self._board.slots())
 
     def backlog_bytes(self) -> int:
-        """In batches that are made and not yet taken."""
+        """The size of the batches that are made and not yet taken."""
         return sum(slot.ready_batches() * slot.words[at.BATCH_BYTES] for slot in self._open)
 
     def in_hand_bytes(self) -> int:
-        """In the batch that each trainer is working on, and those that workers are filling."""
+        """The size of the batch that each trainer is working on, and of those that workers are filling."""
         return sum((1 + sum(slot.column(at.BUSY))) * slot.words[at.BATCH_BYTES] for slot in self._open)
 
     def refresh(self, reading: MemoryReading, now: float) -> None:
@@ -84,7 +84,7 @@ class Loaders:
 
     def _collect(self) -> None:
         were_open = {slot.number for slot in self._open}
-        self._open, workers, now_open = [], set(), []
+        workers, now_open = set(), []
         for slot in self._board.slots():
             words = slot.words
             is_open = words[at.STATE] != at.ENDED and os.path.exists(f"/proc/{words[at.OWNER]}")
@@ -135,7 +135,7 @@ class Loaders:
             self._recorded.pop(oldest, None)
 
     def watch_only(self, settings: LoaderSettings | None) -> None:
-        """A loader that is not on the board, of which only the settings are known."""
+        """Notes a loader that is not on the board, of which only the settings are known."""
         if isinstance(settings, dict) and all(isinstance(settings.get(name, ""), int | None) for name in _SETTINGS):
             self._keep(
                 {

@@ -32,6 +32,8 @@ _RECORD_ANYWAY_S = 300.0
 
 
 class MemoryMonitor(Part):
+    """Takes each reading of the limit, and hands it to the parts of this folder."""
+
     def __init__(self, run: Run, disks: Disks) -> None:
         self.run = run
         self._source = self._last_found = find_memory()
@@ -66,10 +68,10 @@ class MemoryMonitor(Part):
         self._loaders.refresh(reading, now)
         self._spill.refresh(reading, now)
         self._overflow.look(self._source, reading, now)
-        killed = self._kills.look(reading, self._loaders.worker_pids)
+        killed = self._kills.poll(reading, self._loaders.worker_pids)
         self._record(reading, now, essential=killed and self._kills.is_news)
         self._splitter.consider(self._source, reading, now)
-        self._warnings.look(reading, self._loaders, now)
+        self._warnings.poll(reading, self._loaders, now)
         return min(self._pause_s(reading, now), _MOVED_S if self._overflow.has_moved else math.inf)
 
     def _read(self, now: float) -> MemoryReading:
@@ -84,10 +86,10 @@ class MemoryMonitor(Part):
 
     def _search(self) -> None:
         source = find_memory(self.run.job_pid or "self")
-        # A process that is ending shows the root cgroup, so a job that seems to have lost its limit gets a second look.
-        is_settled = source.folder is not None or source == self._last_found
+        # A process that is ending shows the root cgroup, so a job that seems to have lost its limit is checked twice.
+        is_confirmed = source.folder is not None or source == self._last_found
         self._last_found = source
-        if source != self._source and is_settled and self._kills.job_is_alive():
+        if source != self._source and is_confirmed and self._kills.job_is_alive():
             reading = source.read()
             if source.folder != self._source.folder:
                 self._peak_bytes = 0
@@ -154,7 +156,7 @@ class MemoryMonitor(Part):
         reading = self._read(now)
         self._loaders.finish(now)
         self._spill.stop()
-        self._kills.look(reading, self._loaders.worker_pids, end)
+        self._kills.poll(reading, self._loaders.worker_pids, end)
         self._overflow.finish(now, has_failed=end.failed or bool(self._kills.count))
         self._record(reading, now, essential=True)
 

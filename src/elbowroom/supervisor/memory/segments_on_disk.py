@@ -33,6 +33,8 @@ _WASTED_SHARE = 1 / 64  # of the memory that is left: the most that segments may
 
 
 class SegmentSpill:
+    """Keeps the job's budget for segments up to date, and chooses the folder for one that exceeds it."""
+
     def __init__(
         self, run: Run, read: Callable[[], MemoryReading], is_worker: Callable[[int], bool], overflow: Overflow
     ) -> None:
@@ -53,7 +55,7 @@ class SegmentSpill:
         self._run.shared.shm_budget = UNLIMITED
 
     def _set_budget(self, reading: MemoryReading) -> None:
-        """Past it, the job asks before it makes a tensor."""
+        """Sets how many bytes of tensors the job may make before it has to ask."""
         budget_bytes = UNLIMITED
         if self._usable:
             budget_bytes = reading.headroom_bytes // (_SPARE_SEGMENTS + 1)
@@ -65,11 +67,11 @@ class SegmentSpill:
         found = []
         for folder in self._run.options.spill:
             with contextlib.suppress(OSError):
-                if place := self._run.loop.on_mount(folder, partial(self._look_at, folder)):
+                if place := self._run.loop.on_mount(folder, partial(self._examine, folder)):
                     found.append(place)
         return {folder: size for _, folder, size in sorted(found, key=lambda entry: entry[0])}
 
-    def _look_at(self, folder: str) -> tuple[bool, str, int] | None:
+    def _examine(self, folder: str) -> tuple[bool, str, int] | None:
         """Whether it is remote, its name and its room; None if it cannot hold a mapped file. Blocks if its mount
         does."""
         from elbowroom.fileops.bucket import is_bucket
@@ -80,7 +82,7 @@ class SegmentSpill:
         return mount.is_remote, folder, room.free_bytes - min(10 * GIB, int(room.total_bytes * _LEFT_ON_DISK))
 
     def folder_for(self, pid: int, size_bytes: int) -> str | None:
-        """Runs on the server's thread, so it touches no disk."""
+        """The folder for a new segment, or None for RAM. It runs on the server's thread, so it touches no disk."""
         if size_bytes < _SMALLEST_BYTES or not (self._usable or self._overflow.folder):
             return None
         try:
@@ -98,7 +100,7 @@ class SegmentSpill:
         return folder
 
     def _is_short_for_batch(self, size_bytes: int, reading: MemoryReading) -> bool:
-        """With no `--spill` folder, only once RAM has really run out."""
+        """With no `--spill` folder, a batch goes to disk only once RAM has really run out."""
         wanted_bytes = size_bytes + min(_SPARE_SEGMENTS * size_bytes, reading.limit_bytes // 2)
         if self._usable:
             return reading.headroom_bytes < wanted_bytes

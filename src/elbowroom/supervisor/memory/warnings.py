@@ -23,6 +23,8 @@ _LONGEST_LOADING_S = 1800.0
 
 
 class MemoryWarnings:
+    """Keeps a thinned series of the usage, and which warnings were given."""
+
     def __init__(self, run: Run, overflow: Overflow) -> None:
         self._overflow = overflow
         self._run = run
@@ -39,33 +41,40 @@ class MemoryWarnings:
             self._checkpoint = record["path"]
         elif record["k"] == "processes":
             self._split = record
-        if record["k"] == "progress":
+        elif record["k"] == "progress":
             self._ends_at = record.get("ends_at")
         if record["k"] in ("progress", "save", "loader"):
             self._training_since = min(self._training_since, time.monotonic())
 
-    def look(self, reading: MemoryReading, loaders: Loaders, now: float) -> None:
-        headroom = reading.headroom_bytes
+    def poll(self, reading: MemoryReading, loaders: Loaders, now: float) -> None:
+        self._warn_if_close(reading, loaders, now)
+        if self._points and now - self._points[-1][0] < self._spacing_s:
+            return
+        # Queued batches fill what room there is and give it back, so they are no part of the trend.
+        backlog = loaders.backlog_bytes() if loaders.can_back_off else 0
+        self._add_point(now, reading.used_bytes - backlog)
+        # Once it overflows, what runs out is the room on disk, and `Strain` warns of that.
+        is_on_disk = self._overflow.has_moved and self._overflow.is_catching(reading)
+        was_warned = "trend" in self._warned or "close" in self._warned
+        if reading.headroom_bytes < reading.limit_bytes / 2 and not is_on_disk and not was_warned:
+            self._warn_of_trend(reading, reading.headroom_bytes + backlog, now)
+
+    def _warn_if_close(self, reading: MemoryReading, loaders: Loaders, now: float) -> None:
         close_bytes = min(_CLOSE_BYTES, _CLOSE_SHARE * reading.limit_bytes)
         has_relief = loaders.can_back_off or self._overflow.is_catching(reading)
-        if headroom < close_bytes and not has_relief and "close" not in self._warned:
+        if reading.headroom_bytes < close_bytes and not has_relief and "close" not in self._warned:
             fate = "slow the job to a crawl" if reading.is_throttled else "kill the job"
             headline = f"memory is nearly used up ({_used(reading)}); if this continues, the kernel will {fate}"
             self._warn("close", now, headline)
-        elif headroom > 4 * close_bytes and now - self._warned.get("close", math.inf) > _AGAIN_S:
+        elif reading.headroom_bytes > 4 * close_bytes and now - self._warned.get("close", math.inf) > _AGAIN_S:
             del self._warned["close"]
-        if not self._points or now - self._points[-1][0] >= self._spacing_s:
-            # Queued batches fill what room there is and give it back, so they are no part of the trend.
-            backlog = loaders.backlog_bytes() if loaders.can_back_off else 0
-            self._points.append((now, reading.used_bytes - backlog))
-            if len(self._points) > _KEPT_POINTS:
-                self._points, self._spacing_s = self._points[::2], 2 * self._spacing_s
-            # Once it overflows, what runs out is the room on disk, and `Strain` warns of that.
-            is_on_disk = self._overflow.has_moved and self._overflow.is_catching(reading)
-            if headroom < reading.limit_bytes / 2 and not (is_on_disk or self._warned.keys() & {"trend", "close"}):
-                self._look_ahead(reading, headroom + backlog, now)
 
-    def _look_ahead(self, reading: MemoryReading, room_bytes: int, now: float) -> None:
+    def _add_point(self, now: float, used_bytes: int) -> None:
+        self._points.append((now, used_bytes))
+        if len(self._points) > _KEPT_POINTS:
+            self._points, self._spacing_s = self._points[::2], 2 * self._spacing_s
+
+    def _warn_of_trend(self, reading: MemoryReading, room_bytes: int, now: float) -> None:
         rate, seen_s = steady_rise(self._points), now - self._points[0][0]
         # Loading climbs steadily too, and stops by itself. The trend is that of the later half.
         if not rate or (self._training_since > now - seen_s / 2 and seen_s < 2 * _LONGEST_LOADING_S):

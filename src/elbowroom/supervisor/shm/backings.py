@@ -43,7 +43,7 @@ class Lifted:
 
 
 class Backings:
-    """`disk_folder_for` says where a process's new tensor of some size goes when RAM is short."""
+    """Makes backings. `disk_folder_for` says where a process's new tensor of some size goes when RAM is short."""
 
     def __init__(self, run: Run, segments: Segments, disk_folder_for: Callable[[int, int], str | None]) -> None:
         self._run, self._segments = run, segments
@@ -53,7 +53,7 @@ class Backings:
         self._memory: MemorySource | None = None
 
     def may_move(self, pid: int, request: requests.Request) -> bool:
-        """For the service thread, once it has caught up. Raises OSError."""
+        """Whether the file is this run's alone. For the service thread, once it has caught up. Raises OSError."""
         if request.flags & requests.UNCHECKED and self._has_other_users(pid, request):
             return False
         return not request.size_bytes or self._is_from_this_run(request.path)
@@ -85,7 +85,7 @@ class Backings:
         return born_ns(path) >= self._run.started * 1e9 or path in self._segments.makers()
 
     def in_turn(self, folder: str, action: Callable[[], object]) -> None:
-        """At once, or else when the folder's disk answers again."""
+        """Does `action` at once, or else when the folder's disk answers again."""
         with contextlib.suppress(TimeoutError):
             self._run.mounts.call(folder, action, may_be_late=True)
 
@@ -99,7 +99,7 @@ class Backings:
         return made[0]
 
     def back_segment(self, pid: int, request: requests.Request) -> Lifted | None:
-        """None where the job has to get its error. Also for the server's thread. Raises OSError."""
+        """A backing, or None where the job has to get its error. Also for the server's thread. Raises OSError."""
         if request.call == "close":
             return self._take_over(pid, request)
         size_bytes = request.size_bytes + request.need_bytes
@@ -133,7 +133,7 @@ class Backings:
         return lifted
 
     def _fits_in_memory(self, request: requests.Request, size_bytes: int) -> bool:
-        """The cap may have been all that stood between a job and the OOM killer, which is worse than its error."""
+        """Checks the limit: the cap may be all that keeps a job from the OOM killer, which is worse than its error."""
         grows = request.flags & requests.UNCHECKED
         if size_bytes <= _SURELY_FITS_BYTES and not grows and self._run.shared.lift_limit_bytes:
             return True
@@ -151,5 +151,5 @@ class Backings:
 
 
 def is_known_segment(request: requests.Request) -> bool:
-    """What has no name cannot outlive the job either."""
+    """Whether the request alone shows it to be a segment. What has no name counts: it cannot outlive the job."""
     return bool(request.flags & requests.SEGMENT) or not request.path or is_private_file(request.path)

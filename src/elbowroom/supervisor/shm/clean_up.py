@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from elbowroom.limits.mounts import SHM
 from elbowroom.protocol.events import NEW_NAME, Event, EventKind
@@ -40,7 +40,7 @@ def is_tensor(path: str) -> bool:
 
 
 class Segments:
-    """A segment was made by shm_open, sem_open or NCCL, or is a library's private file. All else is the user's."""
+    """Tracks the job's names. A segment was made by shm_open, sem_open or NCCL, or is a library's private file."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -77,34 +77,43 @@ class Segments:
                 self._succeeded &= {pid for pid, _ in self.makers().values()}
 
     def remove_stranded(self, end: JobEnd, lifted_names: Collection[str]) -> None:
-        """One under a name of the user's own is only named, since a restart or a later step may attach to it."""
-        makers = self.makers()
-        running = set(self._run.processes.pids()) if makers else set()
-
-        def is_stranded(path: str, pid: int) -> bool:
-            if is_private(path):
-                return end.failed or pid not in running
-            return end.failed and pid not in self._succeeded and pid not in running  # a Pool ends its workers by force
-
+        """Removes what a crash left. One under the user's own name is only named: a restart may attach to it."""
         left: dict[str, int] = {}
-        for path, (pid, inode) in sorted(makers.items()):
+        for path, inode in self._stranded(end):
             with contextlib.suppress(OSError):
-                if is_stranded(path, pid) and (path in lifted_names or _is_unused(path, inode)):
-                    if is_scratch(path):
-                        os.unlink(path)
-                    elif path not in lifted_names:
-                        left[path] = os.stat(path).st_blocks * 512
-        if (size_bytes := sum(left.values())) >= MIB:
-            others = f" and {counted(len(left) - 1, 'other')}" if len(left) > 1 else ""
-            self._run.say(
-                f"a process that failed left {max(left, key=left.__getitem__)}{others}; "
-                f"that takes {format_size(size_bytes)} of RAM until you remove it"
-            )
+                if path not in lifted_names and not _is_unused(path, inode):
+                    continue
+                if is_scratch(path):
+                    os.unlink(path)
+                elif path not in lifted_names:
+                    left[path] = os.stat(path).st_blocks * 512
+        self._tell_of(left)
         if end.failed and self._folders:
             import shutil
 
             for folder in self._folders:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _stranded(self, end: JobEnd) -> Iterator[tuple[str, int]]:
+        """The path and inode of each segment that its maker cannot have meant to leave."""
+        makers = self.makers()
+        running = set(self._run.processes.pids()) if makers else set()
+        for path, (pid, inode) in sorted(makers.items()):
+            if is_private(path):
+                is_stranded = end.failed or pid not in running
+            else:  # the job has to have failed too, since a Pool ends its workers by force
+                is_stranded = end.failed and pid not in self._succeeded and pid not in running
+            if is_stranded:
+                yield path, inode
+
+    def _tell_of(self, left: dict[str, int]) -> None:
+        size_bytes = sum(left.values())
+        if size_bytes >= MIB:
+            others = f" and {counted(len(left) - 1, 'other')}" if len(left) > 1 else ""
+            self._run.say(
+                f"a process that failed left {max(left, key=left.__getitem__)}{others}; "
+                f"that takes {format_size(size_bytes)} of RAM until you remove it"
+            )
 
 
 def _is_unused(path: str, inode: int) -> bool:

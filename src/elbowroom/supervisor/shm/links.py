@@ -22,14 +22,14 @@ _FIRST_SLOT, _KEY_END, _SLOT_END = 128, 1000, 1 << 16
 
 
 class Slots:
-    """Not for use by two threads at once."""
+    """Hands out the descriptors that links lead to. Not for use by two threads at once."""
 
     def __init__(self) -> None:
         self.prefix = ""
         self._used = 0
 
     def take(self, fd: int) -> int:
-        """Numbers are reused late, so that someone who has a copy of an old link does not open a new segment."""
+        """Duplicates `fd`. Numbers are reused late, so that a copy of an old link does not open a new segment."""
         self.prefix = self.prefix or _make_key()
         self._used += 1
         return _duplicate(fd, self._used, _SLOT_END)
@@ -54,7 +54,7 @@ def _make_key() -> str:
 
 
 def link_at(path: str) -> str | None:
-    """None where there is no link. Raises OSError if that cannot be told."""
+    """The link's text, or None where there is no link. Raises OSError if that cannot be told."""
     try:
         return os.readlink(path)
     except OSError as error:
@@ -82,7 +82,7 @@ def lifted_links(folder: str = SHM) -> Iterator[tuple[str, str]]:
 
 
 def remove_stale_links() -> None:
-    """Those of a supervisor that was killed. native/shm/lifted_links.c explains the mark."""
+    """Removes the links of a supervisor that was killed. native/shm/lifted_links.c explains the mark."""
     mark = os.stat("/proc/self/ns/pid").st_ino % 10**9
     for path, text in lifted_links():
         with contextlib.suppress(OSError):

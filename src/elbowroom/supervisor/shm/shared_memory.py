@@ -39,7 +39,7 @@ class FileSpill(Protocol):
 
 
 class SharedMemory(Part):
-    """`on_request`, `hung_up` and `is_lifted` run on the server's thread."""
+    """Keeps the offers and the lifted names. `on_request`, `hung_up` and `is_lifted` run on the server's thread."""
 
     def __init__(
         self, run: Run, disk_folder_for: Callable[[int, int], str | None], make_spill: Callable[[Run], FileSpill]
@@ -90,11 +90,11 @@ class SharedMemory(Part):
         elif request.type == requests.RequestType.RELEASE:
             self._release(request.fd)
         elif request.type == requests.RequestType.DONE:
-            self._settle(client, is_used=True)
+            self._end_offer(client, is_used=True)
             self._announce(request)
 
     def hung_up(self, client: Client) -> None:
-        self._settle(client, is_used=False)
+        self._end_offer(client, is_used=False)
 
     def _recount(self, client: Client) -> None:
         self.run.loop.assert_here()
@@ -136,7 +136,7 @@ class SharedMemory(Part):
         self._answer(client, place)
 
     def _answer(self, client: Client, place: Place | None) -> None:
-        """From any thread."""
+        """Answers with the place, or a refusal, from any thread."""
         with self._lock:
             is_waiting = client in self._offered
             if is_waiting:
@@ -148,7 +148,7 @@ class SharedMemory(Part):
         elif is_waiting:
             requests.answer(client.connection, requests.FAIL)
 
-    def _settle(self, client: Client, *, is_used: bool) -> None:
+    def _end_offer(self, client: Client, *, is_used: bool) -> None:
         with self._lock:
             place = self._offered.pop(client, None)
         if place and not is_used:  # it may have been killed at any point of the move
@@ -164,7 +164,7 @@ class SharedMemory(Part):
             self._release(lifted.slot)
 
     def _release(self, slot: int, only: Lifted | None = None) -> None:
-        """`only` is for a caller who has looked some time ago, since slots are used again."""
+        """Closes a slot. `only` is for a caller who saw it some time ago, since slots are used again."""
         with self._lock:
             if only and self._named.get(slot) is not only:
                 return
@@ -248,7 +248,7 @@ class SharedMemory(Part):
             )
 
     def _segment_bytes(self) -> int:
-        """A slot on disk is closed only by its folder's thread, so it stays open without the lock."""
+        """What the lifted segments take. Only its folder's thread closes a slot on disk, so that needs no lock."""
         with self._lock:
             segments = list(self._named.values())
             total = _allocated_bytes([each.slot for each in segments if not each.folder])
@@ -313,7 +313,7 @@ def _may_be_linked(lifted: Lifted) -> bool:
 
 
 def _paths_by_link() -> dict[str, list[str]]:
-    """The job may have renamed a link, or given it several names."""
+    """The names of each link's text: the job may have renamed a link, or given it several names."""
     for _ in range(_TRIES - 1):
         with contextlib.suppress(OSError):
             return _list_links()
