@@ -80,9 +80,9 @@ def homes() -> list[Path]:
     return [home(), *(spare for spare in spare_homes() if is_private(spare.parent))]
 
 
-def _common_folders(run_id: str) -> list[Path]:
+def _common_parents() -> list[Path]:
     """Where release 0.1.0 put a run that its home could not take. All homes shared these, so none lists them."""
-    return [folder / "runs" / run_id for folder in temporary_folders() if is_private(folder)]
+    return [folder / "runs" for folder in temporary_folders() if is_private(folder)]
 
 
 def journal_paths(run_id: str) -> list[Path]:
@@ -105,15 +105,18 @@ def names_in(folder: Path) -> list[str]:
 class StoredRun:
     """A run's folder of journals, which are read when they are first needed."""
 
-    def __init__(self, run_id: str, folder: Path) -> None:
+    def __init__(self, run_id: str, folder: Path, *, has_one_folder: bool = False) -> None:
         self.id = run_id
         self.folder = folder
+        self._has_one_folder = has_one_folder  # the other homes are known to have nothing of it
 
     @cached_property
     def paths(self) -> list[Path]:
         """Its journals, in whichever home each is: a node whose journal had to move is still part of its run."""
+        if self._has_one_folder:
+            return _journals_in([self.folder])
         paths = _journals_in([self.folder, *(folder / "runs" / self.id for folder in homes())])
-        copies = {path.name: path for path in _journals_in(_common_folders(self.id))}
+        copies = {path.name: path for path in _journals_in([parent / self.id for parent in _common_parents()])}
         return [_fuller(path, copies.get(path.name)) for path in paths]
 
     @cached_property
@@ -143,14 +146,21 @@ def _fuller(path: Path, copy: Path | None) -> Path:
     return copy if copy and read_start(copy) == read_start(path) else path
 
 
-def _runs_in(folder: Path) -> list[StoredRun]:
-    return [StoredRun(run_id, folder / "runs" / run_id) for run_id in names_in(folder / "runs")]
+def _all_runs() -> list[StoredRun]:
+    folders: dict[str, list[Path]] = {}
+    for parent in (each / "runs" for each in homes()):
+        for run_id in names_in(parent):
+            folders.setdefault(run_id, []).append(parent / run_id)
+    in_common = {run_id for parent in _common_parents() for run_id in names_in(parent)}
+    return [
+        StoredRun(run_id, found[-1], has_one_folder=len(found) == 1 and run_id not in in_common)
+        for run_id, found in folders.items()
+    ]
 
 
 def list_runs(containing: bytes = b"") -> list[StoredRun]:
     """Every recorded run, oldest first. With `containing`, only those whose first line has that text."""
-    runs = {run.id: run for folder in homes() for run in _runs_in(folder)}
-    wanted = [run for run in runs.values() if not containing or containing in _first_lines(run.folder)]
+    wanted = [run for run in _all_runs() if not containing or containing in _first_lines(run.folder)]
     return sorted((run for run in wanted if run.start), key=lambda run: run.start["t"])
 
 
@@ -189,8 +199,8 @@ def _known_as(reference: str, runs: list[StoredRun]) -> list[StoredRun]:
 
 def _unlisted(run_id: str) -> list[StoredRun]:
     """A run that only its id leads to: it lies in a common folder, or its `start` record is damaged."""
-    folders = [*_common_folders(run_id), *(folder / "runs" / run_id for folder in homes())]
-    runs = [StoredRun(run_id, folder) for folder in folders if run_id in names_in(folder.parent)]
+    parents = [*_common_parents(), *(folder / "runs" for folder in homes())]
+    runs = [StoredRun(run_id, parent / run_id) for parent in parents if run_id in names_in(parent)]
     return [run for run in runs if any(journal.records for journal in run.journals)]
 
 

@@ -4,10 +4,9 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from elbowroom.limits.caches import Cache, folder_bytes, known_caches
 from elbowroom.limits.leftovers import DeletedFile, StaleSegment, deleted_files, stale_segments
@@ -29,8 +28,7 @@ _CACHE_COUNT_S = 0.1
 _PROCESS_SCAN_S = 0.5
 
 
-@dataclass(frozen=True)
-class SurveyedPath:
+class SurveyedPath(NamedTuple):
     """A path, and as much as could be learnt about it. None stands for unknown."""
 
     role: Role
@@ -48,8 +46,7 @@ class SurveyedPath:
     size_is_complete: bool = False
 
 
-@dataclass(frozen=True)
-class MemorySurvey:
+class MemorySurvey(NamedTuple):
     """The memory that a job would have here, and where it could overflow to."""
 
     kind: str
@@ -61,8 +58,7 @@ class MemorySurvey:
     slurm_bytes: int | None = None  # see `polled_slurm_limit`
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     """All that `check` has learnt. None stands for unknown."""
 
     platform: str
@@ -137,26 +133,26 @@ def take_survey(paths: Sequence[str], timeout_s: float) -> Survey:
 def _examine(place: SurveyedPath, mounts: list[Mount], timeout_s: float) -> Iterator[SurveyedPath]:
     """Yields what is known of the path after each step, since the next one may hang."""
     for path in _follow_links(place.path):
-        place = replace(place, real_path=path, mount=mount_of(os.path.normpath(path), mounts))
+        place = place._replace(real_path=path, mount=mount_of(os.path.normpath(path), mounts))
         yield place
     try:
         exists = _exists(place.real_path)
         folder = nearest_folder(place.real_path)
         writable = os.access(folder, os.W_OK | os.X_OK)
-        place = replace(place, exists=exists, writable=writable, room=room_at(folder), room_unknown=None)
+        place = place._replace(exists=exists, writable=writable, room=room_at(folder), room_unknown=None)
     except OSError as error:
         reason = error.strerror or str(error)
-        yield replace(place, room_unknown=reason, quota_unknown=reason)
+        yield place._replace(room_unknown=reason, quota_unknown=reason)
         return
     yield place
     try:
-        place = replace(place, quota=read_quota(folder, place.mount, timeout_s), quota_unknown=None)
+        place = place._replace(quota=read_quota(folder, place.mount, timeout_s), quota_unknown=None)
     except QuotaUnknown as error:
-        place = replace(place, quota_unknown=str(error))
+        place = place._replace(quota_unknown=str(error))
     yield place
     if place.cache and exists:
         size_bytes, is_complete = folder_bytes(place.real_path, _CACHE_COUNT_S)
-        yield replace(place, size_bytes=size_bytes, size_is_complete=is_complete)
+        yield place._replace(size_bytes=size_bytes, size_is_complete=is_complete)
 
 
 def _exists(path: str) -> bool:

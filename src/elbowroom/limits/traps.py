@@ -191,18 +191,25 @@ def output_places(survey: Survey) -> list[SurveyedPath]:
 
 def _rlimits(survey: Survey) -> Iterator[Trap]:
     def trap(name: str, flag: str, text: str) -> Trap:
-        can_raise = survey.hard_rlimits.get(name) != survey.rlimits[name]
-        fix = f'ulimit -S {flag} "$(ulimit -H {flag})"' if can_raise else "it is a hard limit: raise it where it is set"
-        if can_raise and name in RAISED_ON_DEMAND:
-            hard = survey.hard_rlimits.get(name)
-            fix += "; elbowroom run raises it when the job needs more" + (f", up to {hard:,}" if hard else "")
-        return Trap("rlimit", f"ulimit {flag} {text}", fix)
+        return Trap("rlimit", f"ulimit {flag} {text}", _rlimit_fix(survey, name, flag))
 
-    if (size := survey.rlimits.get("fsize")) is not None:
-        yield trap("fsize", "-f", f"stops any file at {format_size(size)}")
+    limits = {name: value for name, value in survey.rlimits.items() if value is not None}
+    if "fsize" in limits:
+        yield trap("fsize", "-f", f"stops any file at {format_size(limits['fsize'])}")
     for name, flag in (("as", "-v"), ("data", "-d")):
-        if (size := survey.rlimits.get(name)) is not None:
-            yield trap(name, flag, f"allows a process to map {format_size(size)}, and CUDA maps far more than it uses")
+        if name in limits:
+            size = format_size(limits[name])
+            yield trap(name, flag, f"allows a process to map {size}, and CUDA maps far more than it uses")
     for name, (flag, things) in RAISED_ON_DEMAND.items():
-        if (count := survey.rlimits.get(name)) is not None and count < _FEW_HANDLES:
-            yield trap(name, flag, f"allows only {count} {things}, which loader workers use up")
+        if name in limits and limits[name] < _FEW_HANDLES:
+            yield trap(name, flag, f"allows only {limits[name]} {things}, which loader workers use up")
+
+
+def _rlimit_fix(survey: Survey, name: str, flag: str) -> str:
+    hard = survey.hard_rlimits.get(name)
+    if hard == survey.rlimits[name]:
+        return "it is a hard limit: raise it where it is set"
+    fix = f'ulimit -S {flag} "$(ulimit -H {flag})"'
+    if name in RAISED_ON_DEMAND:
+        fix += "; elbowroom run raises it when the job needs more" + (f", up to {hard:,}" if hard else "")
+    return fix

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import os
@@ -265,6 +266,7 @@ class Supervisor:
         return end if was_short or end.signal not in (None, signal.SIGKILL, signal.SIGTERM) else JobEnd()
 
     def _finish(self, end: JobEnd) -> None:
+        gc.freeze()  # the process is about to end, so collections need not go over the file table again and again
         run = self.run
         self._server.settle()
         run.shared.closed = 1  # what the job left running goes on unguarded
