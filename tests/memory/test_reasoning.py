@@ -46,7 +46,9 @@ def test_healthy_shapes_are_no_trend(level):
 )
 def test_a_trend_is_warned_of_only_if_training_would_meet_the_limit(ends_in_s, is_warned):
     run = MagicMock()
-    warnings = MemoryWarnings(run, SimpleNamespace(has_moved=False, is_catching=lambda reading: False, outlook=str))
+    warnings = MemoryWarnings(
+        run, SimpleNamespace(has_moved=False, is_catching=lambda reading: False, what_happens_next=str)
+    )
     if ends_in_s != "loading":
         warnings.on_record({"k": "progress", "ends_at": ends_in_s and time.time() + ends_in_s})
     for second in range(290):  # to 90% of the limit

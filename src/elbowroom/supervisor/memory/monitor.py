@@ -67,7 +67,7 @@ class MemoryMonitor(Part):
         reading = self._read(now)
         self._loaders.refresh(reading, now)
         self._spill.refresh(reading, now)
-        self._overflow.look(self._source, reading, now)
+        self._overflow.poll(self._source, reading, now)
         killed = self._kills.poll(reading, self._loaders.worker_pids)
         self._record(reading, now, essential=killed and self._kills.is_news)
         self._splitter.consider(self._source, reading, now)

@@ -104,7 +104,7 @@ class Overflow:
         has_room = bool(self._mover) and self._room_bytes > 0 and not ledger.refusals
         return has_room and not ledger.obstacle and reading.headroom_bytes > margin_bytes(reading.limit_bytes) / 4
 
-    def outlook(self) -> str:
+    def what_happens_next(self) -> str:
         """A line for a warning about memory."""
         if not self.folder:
             return f"it cannot overflow to disk: {self._why_not}"
@@ -136,7 +136,7 @@ class Overflow:
             most = record["save_limit"] + 1 if record["save_limit"] else math.inf
             self._saves_left = int(max(_FEWEST_SAVES, min(record["saves_left"], most)))
 
-    def look(self, source: MemorySource, reading: MemoryReading, now: float) -> None:
+    def poll(self, source: MemorySource, reading: MemoryReading, now: float) -> None:
         ledger = self._ledger
         if self._mover:
             if self.has_moved and (stretch := self._strain.poll(ledger, self._room_bytes, self._enough_bytes, now)):

@@ -108,7 +108,7 @@ class MemoryWarnings:
             if has_copies(self._split):
                 lines += [f"  {describe_copies(self._split)}", f"  to avoid that, {COPY_ON_WRITE_FIX}"]
         if level in ("close", "trend"):
-            lines.append(f"  {self._overflow.outlook()}")
+            lines.append(f"  {self._overflow.what_happens_next()}")
         if self._checkpoint:
             lines.append(f"  the newest whole checkpoint is {self._run.short(self._checkpoint)}")
         self._run.say(*lines)

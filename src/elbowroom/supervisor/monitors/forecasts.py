@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from elbowroom.supervisor.core.part import Part
 
 if TYPE_CHECKING:
-    from elbowroom.forecast import Projection
     from elbowroom.forecast.alarms import Alarms
     from elbowroom.forecast.history import History
+    from elbowroom.forecast.projection import Projection
     from elbowroom.journal.records import Record
     from elbowroom.protocol.messages import Message, ProgressMessage, Reply
     from elbowroom.supervisor.core.run import Run

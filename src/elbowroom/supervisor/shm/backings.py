@@ -20,7 +20,7 @@ from elbowroom.units import MIB
 _SURELY_FITS_BYTES = 16 * MIB  # not worth a look at the memory limit
 
 
-class Place(NamedTuple):
+class DiskOffer(NamedTuple):
     """What the job is offered for something that does not fit."""
 
     link_text: str

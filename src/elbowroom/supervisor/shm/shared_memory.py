@@ -17,7 +17,7 @@ from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.part import JobEnd, Part
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.core.server import Client
-from elbowroom.supervisor.shm.backings import Backings, Lifted, Place, is_known_segment
+from elbowroom.supervisor.shm.backings import Backings, DiskOffer, Lifted, is_known_segment
 from elbowroom.supervisor.shm.clean_up import Segments, is_private
 from elbowroom.supervisor.shm.links import lifted_links, link_at, remove_stale_links
 from elbowroom.supervisor.shm.promises import untouched_bytes
@@ -30,7 +30,7 @@ _TRIES = 3
 class FileSpill(Protocol):
     """What spills the files, as opposed to the segments; see remedies/spill/shm.py."""
 
-    def offer(self, path: str, size_bytes: int, answer: Callable[[Place | None], None]) -> None: ...
+    def offer(self, path: str, size_bytes: int, answer: Callable[[DiskOffer | None], None]) -> None: ...
     def keep_segments(self, segments: list[tuple[str, int]]) -> None: ...
     def holds(self, path: str) -> bool: ...
     def on_event(self, event: Event) -> None: ...
@@ -50,7 +50,7 @@ class SharedMemory(Part):
         self._make_spill = make_spill
         self._spill: FileSpill | None = None
         self._lock = threading.Lock()
-        self._offered: dict[Client, Place | None] = {}  # None until the job has its answer
+        self._offered: dict[Client, DiskOffer | None] = {}  # None until the job has its answer
         self._named: dict[int, Lifted] = {}
         self._last_lines: list[str] = []
         self._lifts = 0
@@ -132,10 +132,10 @@ class SharedMemory(Part):
         with contextlib.suppress(OSError):
             if lifted := self._backings.back_segment(client.pid, request):
                 spare_path = f"{SHM}/.elbowroom{lifted.link_text.replace('/', '-')}"
-                place = Place(lifted.link_text, spare_path, partial(self._on_lifted, lifted))
+                place = DiskOffer(lifted.link_text, spare_path, partial(self._on_lifted, lifted))
         self._answer(client, place)
 
-    def _answer(self, client: Client, place: Place | None) -> None:
+    def _answer(self, client: Client, place: DiskOffer | None) -> None:
         """Answers with the place, or a refusal, from any thread."""
         with self._lock:
             is_waiting = client in self._offered

@@ -26,7 +26,7 @@ from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
 from elbowroom.supervisor.remedies.spill.destinations import Destinations
 from elbowroom.supervisor.remedies.spill.upkeep import Upkeep
 from elbowroom.supervisor.remedies.worker import Worker
-from elbowroom.supervisor.shm.backings import Place
+from elbowroom.supervisor.shm.backings import DiskOffer
 from elbowroom.text import is_within
 from elbowroom.units import GIB, format_size
 
@@ -67,11 +67,11 @@ class ShmSpill:
         """Whether `path` is one of its targets. For any thread."""
         return any(store.path == store_of(path) for store in self._destinations.stores)
 
-    def offer(self, path: str, size_bytes: int, answer: Callable[[Place | None], None]) -> None:
+    def offer(self, path: str, size_bytes: int, answer: Callable[[DiskOffer | None], None]) -> None:
         """Calls `answer` with an empty target for the job to fill, or with None if the job has to get its error."""
         self._worker.submit(partial(self._offer, path, size_bytes, answer))
 
-    def _offer(self, path: str, size_bytes: int, answer: Callable[[Place | None], None]) -> None:
+    def _offer(self, path: str, size_bytes: int, answer: Callable[[DiskOffer | None], None]) -> None:
         place = None
         try:
             self._links.look_at_newest()
@@ -82,7 +82,7 @@ class ShmSpill:
             file.store.note(file)
             os.close(os.open(file.target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
             self._links.add(file, self._run.files.get(path), watch=True)
-            place = Place(file.target, os.path.join(SHM, file.spare), partial(self._on_outcome, file))
+            place = DiskOffer(file.target, os.path.join(SHM, file.spare), partial(self._on_outcome, file))
         except (InUse, OSError) as error:
             reason = reason_of(error)
             self._worker.complain(f"{path} does not fit in {SHM}, and cannot be spilled: {reason}", key=reason)
