@@ -264,6 +264,8 @@ class FileTable:
         if name.startswith(".") or self.get(event.path):
             return False
         if folder not in self._deferred:
+            if len(arrivals) > TRACKED_FILES:
+                arrivals.clear()
             arrivals[folder] = arrivals.get(folder, 0) + 1
             mount = self._mount_of(event, folder)
             if arrivals[folder] <= _CROWD or mount.point == SHM or mount.is_remote:

@@ -34,7 +34,10 @@ def group_files(files: Iterable[WrittenFile], limit: int) -> list[FileGroup]:
 
 
 def pattern_of(alike: list[WrittenFile]) -> str:
-    pieces = _NUMBER.split(alike[0].path)
-    numbers = zip(*(_NUMBER.findall(file.path) for file in alike), strict=True)
-    shown = [column[0] if len(set(column)) == 1 else "*" for column in numbers]
-    return "".join(piece + number for piece, number in zip(pieces, [*shown, ""], strict=True))
+    """The paths' common form, with a star for each number that differs among them."""
+    pieces, numbers = _NUMBER.split(alike[0].path), _NUMBER.findall(alike[0].path)
+    all_numbers = _NUMBER.findall("/".join(file.path for file in alike))
+    for place in range(len(numbers)):
+        if len(set(all_numbers[place :: len(numbers)])) > 1:
+            numbers[place] = "*"
+    return "".join(piece + number for piece, number in zip(pieces, [*numbers, ""], strict=True))

@@ -7,6 +7,7 @@ import math
 import os
 import time
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from elbowroom.checkpoints import SeenFile
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.mounts import Mounts
 
 _OUTLIVED_S = 60.0  # a launcher ends the job within 30 s of losing a rank
+_MOST_OPEN_AT_EXIT = 1000  # in a job that succeeded, a writer's earlier files were closed by the writer itself
 _NO_CONTENTS = Contents()
 
 
@@ -58,7 +60,7 @@ class FinishedWrites:
         self.is_waiting = len(self._closed) < len(files) or any(file.is_doubtful for file in seen)
         return seen
 
-    def update(self, files: list[WrittenFile]) -> None:
+    def update(self, files: list[WrittenFile], *, has_succeeded: bool = False) -> None:
         """Looks at the files that are new or have changed, and forgets all that are not among `files`."""
         earlier, self._closed = self._closed, {}
         changed: dict[tuple[str, int], list[WrittenFile]] = {}  # by mount and writer
@@ -71,7 +73,12 @@ class FinishedWrites:
                 self._whole_sizes[file.path] = closing.size
             changed.setdefault((file.mount, file.pid), []).append(file)
         for (mount, pid), group in changed.items():
-            self._find_closed(mount, group, _open_for_writing(pid))
+            writing = _open_for_writing(pid)
+            if has_succeeded and len(group) > _MOST_OPEN_AT_EXIT:
+                group.sort(key=attrgetter("opened_at"))
+                self._find_closed(mount, group[:-_MOST_OPEN_AT_EXIT], writing or [])
+                del group[:-_MOST_OPEN_AT_EXIT]
+            self._find_closed(mount, group, writing)
 
     def _describe(self, file: WrittenFile, now: float) -> SeenFile:
         closing = self._closed.get(file)

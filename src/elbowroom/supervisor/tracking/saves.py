@@ -16,6 +16,7 @@ from elbowroom.limits.mounts import usable_bytes, usable_inodes
 from elbowroom.protocol.events import Event, EventKind
 from elbowroom.supervisor.core.part import Part
 from elbowroom.supervisor.tracking.read_backs import files_of, gone_back_to
+from elbowroom.supervisor.tracking.saved_files import SavedFiles
 from elbowroom.text import is_within
 
 if TYPE_CHECKING:
@@ -262,7 +263,8 @@ class Saves(Part):
 
     def finish(self, end: JobEnd) -> None:
         if self._may_have_changed:
-            self._writes().update(self._candidates())  # how the job ended bears on the files that it had closed
+            # How the job ended bears on the files that it had closed.
+            self._writes().update(self._candidates(), has_succeeded=end.code == 0)
         if self._finished_writes and end.failed:
             was_interrupted = end.signal in _INTERRUPTS or (end.code or 0) - 128 in _INTERRUPTS
             if end.signal != signal.SIGKILL:  # which closes nothing while the writer still looks alive
@@ -308,13 +310,16 @@ class Saves(Part):
             return
         self.run.files.refresh()
         members = (member for series in self._published for member in series.members)
-        in_series = [file for member in members for file in files_of(member, self.run.files)]
+        files = SavedFiles(file for member in members for file in files_of(member, self.run.files))
         for position, (_, apply) in enumerate(changes):
             record = apply()
             if position >= len(changes) - _RECORDED_AT_ONCE:
-                self.run.record(cast("SaveRecord | DropRecord", record | self._room(record["mount"], in_series)))
-        members = (member for recorded in self._recorded.values() for member in recorded.members.values())
-        self._left_at = {path: self._left_at.get(path, 0.0) for member in members for path in _paths(member)}
+                files.set_recorded(self._recorded_saves())
+                self.run.record(cast("SaveRecord | DropRecord", record | self._room(record["mount"], files)))
+        self._left_at = {path: self._left_at.get(path, 0.0) for save in self._recorded_saves() for path in _paths(save)}
+
+    def _recorded_saves(self) -> list[Checkpoint]:
+        return [save for recorded in self._recorded.values() for save in recorded.members.values()]
 
     def _drops(self, all_series: list[Series]) -> Iterator[_Change]:
         present = {series.pattern: {member.step for member in series.members} for series in all_series}
@@ -381,24 +386,23 @@ class Saves(Part):
         is_followed = self.run.events_are_complete and not gone_back_to(series, self.run.files)
         return is_followed and not against_pattern(series)
 
-    def _room(self, mount: str, in_series: list[WrittenFile]) -> RoomAtChange:
+    def _room(self, mount: str, files: SavedFiles) -> RoomAtChange:
         """The mount as it would be with only the saves recorded so far, which leaves out one that is being written."""
-        ours = [recorded for recorded in self._recorded.values() if recorded.mount == mount]
-        counted = {file.path for recorded in ours for member in recorded.members.values() for file in member.files}
-        saved = [file for file in in_series if file.mount == mount and file.path in counted]
-        ahead = [file for file in in_series if file.mount == mount and file.path not in counted and not file.is_foreign]
-        with contextlib.suppress(OSError):
+        try:
             sample = self._disks.sample(mount)
-            ahead_bytes, inodes = sum(file.disk_bytes for file in ahead), usable_inodes(sample)
-            return {
-                "free_bytes": usable_bytes(sample) + ahead_bytes,
-                "run_bytes": sample["run_bytes"] - ahead_bytes,
-                "saved_bytes": sum(file.disk_bytes for file in saved),
-                "free_inodes": None if inodes is None else inodes + len(ahead),
-                "run_files": sample["run_files"] - len(ahead),
-                "saved_files": len(saved),
-            }
-        return {}
+        except OSError:
+            return {}
+        saved_count, saved_bytes = files.saved(mount)
+        ahead_count, ahead_bytes = files.ahead(mount)
+        inodes = usable_inodes(sample)
+        return {
+            "free_bytes": usable_bytes(sample) + ahead_bytes,
+            "run_bytes": sample["run_bytes"] - ahead_bytes,
+            "saved_bytes": saved_bytes,
+            "free_inodes": None if inodes is None else inodes + ahead_count,
+            "run_files": sample["run_files"] - ahead_count,
+            "saved_files": saved_count,
+        }
 
 
 def _is_numbered_anew(link: Event) -> bool:
