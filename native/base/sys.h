@@ -24,7 +24,6 @@
 
 /* For functions whose stack frame their callers' fast paths should not pay for. */
 #define SLOW_PATH __attribute__((noinline))
-#define PER_THREAD __thread __attribute__((tls_model("initial-exec")))
 
 #define FD_PATH_BYTES 48
 

@@ -18,8 +18,9 @@
 #define TRYING_MS 30000
 #define BRIEF_SHARE 10 /* as in supervisor/holds/brief.py */
 
-/* Mapped for the occasion: a hold may begin on a signal stack of a few kilobytes. */
-struct conversation {
+/* What one held call and the supervisor have said to each other. It is mapped for the occasion, since a hold may begin
+ * on a signal stack of a few kilobytes. */
+struct connection {
     struct request request;
     struct file_stat file_stat;
     enum file_kind kind;
@@ -35,65 +36,66 @@ struct conversation {
     char answer[2 * PATH_MAX + 8];
 };
 
-static bool describe_name(struct conversation *talk, const struct hold *hold)
+static bool describe_name(struct connection *connection, const struct hold *hold)
 {
-    char *path = talk->request.path;
+    char *path = connection->request.path;
     if (!hold->name || !path_of_name(hold->folder, hold->name, path)) {
         return false;
     }
     size_t length;
     size_t parent_length = (size_t)(base_name(path, &length) - path);
-    memcpy(talk->answer, path, parent_length);
-    int parent = sys_open(AT_FDCWD, talk->answer, O_PATH | O_CLOEXEC, 0);
+    memcpy(connection->answer, path, parent_length);
+    int parent = sys_open(AT_FDCWD, connection->answer, O_PATH | O_CLOEXEC, 0);
     if (parent < 0) {
         return false;
     }
-    if (stat_of_fd(parent, &talk->file_stat)) {
-        talk->kind = kind_of_filesystem(parent, talk->file_stat.device);
+    if (stat_of_fd(parent, &connection->file_stat)) {
+        connection->kind = kind_of_filesystem(parent, connection->file_stat.device);
     }
-    talk->file_stat = (struct file_stat){.device = talk->file_stat.device};
+    connection->file_stat = (struct file_stat){.device = connection->file_stat.device};
     sys_close(parent);
     return true;
 }
 
-static bool describe_file(struct conversation *talk, const struct hold *hold)
+static bool describe_file(struct connection *connection, const struct hold *hold)
 {
-    if (!stat_of_fd(hold->fd, &talk->file_stat) || !(S_ISREG(talk->file_stat.mode) || S_ISDIR(talk->file_stat.mode))) {
+    if (!stat_of_fd(hold->fd, &connection->file_stat) ||
+        !(S_ISREG(connection->file_stat.mode) || S_ISDIR(connection->file_stat.mode))) {
         return false; /* /dev/full gives ENOSPC too */
     }
-    talk->kind = kind_of_filesystem(hold->fd, talk->file_stat.device);
-    return path_of_fd(hold->fd, talk->request.path);
+    connection->kind = kind_of_filesystem(hold->fd, connection->file_stat.device);
+    return path_of_fd(hold->fd, connection->request.path);
 }
 
 /* NULL for a call that is none of our business. */
-static struct conversation *describe(const struct hold *hold)
+static struct connection *describe(const struct hold *hold)
 {
-    struct conversation *talk = guard_page() ? take_scratch(sizeof *talk) : NULL;
-    if (!talk) {
+    struct connection *connection = guard_page() ? take_scratch(sizeof *connection) : NULL;
+    if (!connection) {
         return NULL;
     }
-    talk->kind = KIND_OTHER;
-    talk->switches_before = LOAD(switch_count);
-    bool known = hold->fd < 0 ? describe_name(talk, hold) : describe_file(talk, hold);
-    if (!known || talk->kind == KIND_OTHER || is_bytecode_cache(talk->request.path)) {
-        free_scratch(talk, sizeof *talk);
+    connection->kind = KIND_OTHER;
+    connection->switches_before = LOAD(switch_count);
+    bool known = hold->fd < 0 ? describe_name(connection, hold) : describe_file(connection, hold);
+    if (!known || connection->kind == KIND_OTHER || is_bytecode_cache(connection->request.path)) {
+        free_scratch(connection, sizeof *connection);
         return NULL;
     }
-    struct request *request = &talk->request;
+    struct request *request = &connection->request;
     request->flags = hold->is_mapped ? REQUEST_MAPPED : 0;
     if (hold->fd >= 0 && sys_fcntl(hold->fd, F_GETFL, 0) & O_APPEND) {
         request->flags |= REQUEST_APPENDS;
     }
     request->fd = hold->is_mapped ? -1 : hold->fd;
     request->need_bytes = hold->need_bytes;
-    request->size_bytes = talk->file_stat.size;
+    request->size_bytes = connection->file_stat.size;
     request->size_limit = -1;
-    request->device = talk->file_stat.device;
-    request->inode = talk->file_stat.inode;
+    request->device = connection->file_stat.device;
+    request->inode = connection->file_stat.inode;
     request->flags |= hold->is_early ? REQUEST_EARLY : 0;
     append_text(request->call, hold->call);
-    talk->channel = -1;
-    return talk;
+    connection->channel = -1;
+    return connection;
 }
 
 /* A job that ignores errors in a loop must not be slowed by our reports of them. */
@@ -115,74 +117,93 @@ static bool may_report(const struct request *request)
 }
 
 /* Waits for the supervisor to look at the disk, because the job may delete the evidence next. */
-static void report_failure(struct conversation *talk)
+static void report_failure(struct connection *connection)
 {
     struct page *page = guard_page();
-    if (talk->channel < 0 && page && may_report(&talk->request)) {
-        talk->channel = channel_open();
+    if (connection->channel < 0 && page && may_report(&connection->request)) {
+        connection->channel = channel_open();
     }
-    if (page && talk->channel >= 0 && channel_send(talk->channel, &talk->request, REQUEST_FAILED)) {
-        while (channel_await(page, talk->channel, talk->answer, sizeof talk->answer) > 0 &&
-               talk->answer[0] != ANSWER_NOTED) {
+    if (page && connection->channel >= 0 && channel_send(connection->channel, &connection->request, REQUEST_FAILED)) {
+        while (channel_await(page, connection->channel, connection->answer, sizeof connection->answer) > 0 &&
+               connection->answer[0] != ANSWER_NOTED) {
         }
     }
 }
 
-static void hang_up(struct conversation *talk)
+static void hang_up(struct connection *connection)
 {
-    if (talk->has_frozen) {
+    if (connection->has_frozen) {
         thaw();
     }
-    if (talk->channel >= 0) {
-        sys_close(talk->channel);
+    if (connection->channel >= 0) {
+        sys_close(connection->channel);
     }
-    if (talk->asked_ms) {
-        pthread_setcancelstate(talk->cancel_state, NULL);
+    if (connection->asked_ms) {
+        pthread_setcancelstate(connection->cancel_state, NULL);
     }
-    free_scratch(talk, sizeof *talk);
+    free_scratch(connection, sizeof *connection);
 }
 
 /* A per-file cap takes only the end of a file, so nothing is missing if the server has all up to this write. A write
  * that ends inside the file cannot have met the cap, and has been handed the error of another. */
-static bool has_lost_nothing_to_cap(const struct hold *hold, struct conversation *talk)
+static bool has_lost_nothing_to_cap(const struct hold *hold, struct connection *connection)
 {
-    int64_t known_size = talk->file_stat.size;
+    int64_t known_size = connection->file_stat.size;
     bool appends = sys_fcntl(hold->fd, F_GETFL, 0) & O_APPEND;
     int64_t start = hold->is_write && hold->offset >= 0 ? hold->offset : lseek(hold->fd, 0, SEEK_CUR);
-    if (syscall(SYS_fdatasync, hold->fd) != 0 || !fresh_stat_of_fd(hold->fd, &talk->file_stat)) {
+    if (syscall(SYS_fdatasync, hold->fd) != 0 || !fresh_stat_of_fd(hold->fd, &connection->file_stat)) {
         return false;
     }
-    int64_t size = talk->file_stat.size;
+    int64_t size = connection->file_stat.size;
     return size >= known_size && size >= start && (!hold->is_write || appends || hold->need_bytes > size - start);
 }
 
-static bool may_hold(struct page *page, struct hold *hold, struct conversation *talk)
+/* Whether `ulimit -f` is set. If that is what stopped the call, the request says so. */
+static bool has_own_cap(const struct hold *hold, struct request *request)
 {
-    struct request *request = &talk->request;
     struct rlimit limit;
-    bool hit_cap = request->error == EFBIG;
-    if (hit_cap && getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-        int64_t position = hold->fd < 0 ? 0 : lseek(hold->fd, 0, SEEK_CUR);
-        int64_t reach = position > request->size_bytes ? position : request->size_bytes;
-        if ((uint64_t)reach + (uint64_t)hold->need_bytes >= limit.rlim_cur) {
-            request->size_limit = (int64_t)limit.rlim_cur;
-        }
-        return false; /* the user has set a cap of their own, and we do not help a file past it */
-    }
-    bool can_move = page && hold->fd >= 0 && LOAD(page->can_move);
-    if (is_remote(talk->kind) && hold->fd >= 0 && !hold->is_own_error &&
-        !(hit_cap && can_move && has_lost_nothing_to_cap(hold, talk))) {
-        request->flags |= REQUEST_LATE;
-        hold->was_late = true;
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
         return false;
     }
-    return page && talk->kind != KIND_SHM && (!hit_cap || can_move);
+    int64_t position = hold->fd < 0 ? 0 : lseek(hold->fd, 0, SEEK_CUR);
+    int64_t reach = position > request->size_bytes ? position : request->size_bytes;
+    if ((uint64_t)reach + (uint64_t)hold->need_bytes >= limit.rlim_cur) {
+        request->size_limit = (int64_t)limit.rlim_cur;
+    }
+    return true;
+}
+
+/* Whether the error may be that of an earlier write, which a server has refused since. */
+static bool may_be_late(const struct hold *hold, const struct connection *connection)
+{
+    return is_remote(connection->kind) && hold->fd >= 0 && !hold->is_own_error;
+}
+
+static bool may_hold(struct page *page, struct hold *hold, struct connection *connection)
+{
+    bool hit_cap = connection->request.error == EFBIG;
+    if (hit_cap && has_own_cap(hold, &connection->request)) {
+        return false; /* no file is helped past a cap that the user has set */
+    }
+    bool can_move = page && hold->fd >= 0 && LOAD(page->can_move);
+    if (may_be_late(hold, connection)) {
+        bool is_whole = hit_cap && can_move && has_lost_nothing_to_cap(hold, connection);
+        if (!is_whole) {
+            connection->request.flags |= REQUEST_LATE;
+            hold->was_late = true;
+            return false;
+        }
+    }
+    if (!page || connection->kind == KIND_SHM) {
+        return false;
+    }
+    return !hit_cap || can_move;
 }
 
 /* A brief wait still lasts until the supervisor has tried what it can, such as giving its own reserve back. */
-static bool is_brief_wait_over(const struct conversation *talk, int64_t now)
+static bool is_brief_wait_over(const struct connection *connection, int64_t now)
 {
-    return talk->brief_until_ms && now >= talk->brief_until_ms && now >= talk->trying_until_ms;
+    return connection->brief_until_ms && now >= connection->brief_until_ms && now >= connection->trying_until_ms;
 }
 
 /* Whether the call may go on waiting for someone to make room. The deadline is enforced here, in the job, so that a
@@ -195,42 +216,47 @@ static bool may_keep_waiting(struct page *page, const struct hold *hold, int64_t
         return false;
     }
     if (was_interrupted(page, hold->began_ms)) {
-        hold->conversation->request.flags |= REQUEST_INTERRUPTED;
+        hold->connection->request.flags |= REQUEST_INTERRUPTED;
         return false;
     }
     if ((wait_ms > 0 && now - hold->began_ms >= wait_ms) || (latest_ms && now >= latest_ms)) {
         STORE(page->given_up, 1);
         return false;
     }
-    if (!is_brief_wait_over(hold->conversation, now)) {
+    if (!is_brief_wait_over(hold->connection, now)) {
         return true;
     }
-    if (!hold->conversation->is_answered) {
+    if (!hold->connection->is_answered) {
         STORE(page->given_up, 1); /* the supervisor is stuck, and later calls need not find that out again */
     }
     return false;
 }
 
 /* Past its deadline, a call stays for the remedies' first answer to it, and for as long as they really make room. */
-static bool awaits_remedy(struct page *page, struct conversation *talk, int64_t now)
+static bool awaits_remedy(struct page *page, struct connection *connection, int64_t now)
 {
     if (!LOAD(page->remedies)) {
         return false;
     }
     if (now < LOAD(page->working_until_ms)) {
         /* Its own turn may come only after the work that is being done for another call. */
-        talk->trying_until_ms = talk->trying_until_ms ? now + TRYING_MS : 0;
+        connection->trying_until_ms = connection->trying_until_ms ? now + TRYING_MS : 0;
         return true;
     }
-    if (now < talk->trying_until_ms) {
+    if (now < connection->trying_until_ms) {
         return true;
     }
     /* A supervisor that is still answering the calls ahead of this one is busy, not silent. */
-    if (!talk->is_answered && talk->asked_ms && now - talk->asked_ms >= ANSWER_MS &&
+    if (!connection->is_answered && connection->asked_ms && now - connection->asked_ms >= ANSWER_MS &&
         now - LOAD(page->answered_ms) >= ANSWER_MS) {
         STORE(page->silent, 1);
     }
-    return !talk->is_answered && !LOAD(page->silent);
+    return !connection->is_answered && !LOAD(page->silent);
+}
+
+static bool may_stay(struct page *page, const struct hold *hold, int64_t now)
+{
+    return may_keep_waiting(page, hold, now) || awaits_remedy(page, hold->connection, now);
 }
 
 /* Only the supervisor knows what a call is worth. Until it answers, the call is taken for one that waits briefly. */
@@ -240,44 +266,44 @@ static int64_t end_of_unanswered_wait(struct page *page, int64_t now)
     return LOAD(page->holds_all) ? 0 : now + (share_ms > TRYING_MS ? share_ms : TRYING_MS);
 }
 
-static bool ask_to_hold(struct page *page, struct hold *hold, struct conversation *talk)
+static bool ask_to_hold(struct page *page, struct hold *hold, struct connection *connection)
 {
     int64_t now = now_ms();
     hold->began_ms = hold->began_ms ? hold->began_ms : now;
-    if (!may_keep_waiting(page, hold, now) && !awaits_remedy(page, talk, now)) {
+    if (!may_stay(page, hold, now)) {
         return false;
     }
     /* Cancelled in the middle, the thread would leave the supervisor thinking that it still waits. */
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &talk->cancel_state);
-    talk->asked_ms = now;
-    talk->brief_until_ms = end_of_unanswered_wait(page, now);
-    talk->request.flags |= must_relay() ? REQUEST_KEEPS_GIL : 0;
-    talk->channel = channel_open();
-    return talk->channel >= 0 && channel_send(talk->channel, &talk->request, REQUEST_HOLD);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &connection->cancel_state);
+    connection->asked_ms = now;
+    connection->brief_until_ms = end_of_unanswered_wait(page, now);
+    connection->request.flags |= must_relay() ? REQUEST_KEEPS_GIL : 0;
+    connection->channel = channel_open();
+    return connection->channel >= 0 && channel_send(connection->channel, &connection->request, REQUEST_HOLD);
 }
 
-static void take_part_in_move(const struct hold *hold, struct conversation *talk, size_t length)
+static void take_part_in_move(const struct hold *hold, struct connection *connection, size_t length)
 {
     bool done = false;
-    if (talk->answer[0] == ANSWER_FREEZE) {
-        done = talk->has_frozen = talk->has_frozen || (!hold->is_mapped && freeze(hold->fd));
-    } else if (talk->has_frozen) {
-        const char *target = talk->answer + 1;
+    if (connection->answer[0] == ANSWER_FREEZE) {
+        done = connection->has_frozen = connection->has_frozen || (!hold->is_mapped && freeze(hold->fd));
+    } else if (connection->has_frozen) {
+        const char *target = connection->answer + 1;
         size_t link_at = strlen(target) + 2;
-        done =
-            talk->answer[0] == ANSWER_SWITCH && link_at < length && switch_to(hold->fd, target, talk->answer + link_at);
-        talk->has_frozen = false;
+        done = connection->answer[0] == ANSWER_SWITCH && link_at < length &&
+               switch_to(hold->fd, target, connection->answer + link_at);
+        connection->has_frozen = false;
         thaw();
     }
-    if (talk->answer[0] != ANSWER_THAW) {
-        channel_send(talk->channel, &talk->request, done ? REQUEST_DONE : REQUEST_REFUSED);
+    if (connection->answer[0] != ANSWER_THAW) {
+        channel_send(connection->channel, &connection->request, done ? REQUEST_DONE : REQUEST_REFUSED);
     }
 }
 
-static bool has_moved(const struct hold *hold, const struct conversation *talk)
+static bool has_moved(const struct hold *hold, const struct connection *connection)
 {
     struct file_stat file_stat;
-    return stat_of_fd(hold->fd, &file_stat) && !is_same_file(&file_stat, &talk->file_stat);
+    return stat_of_fd(hold->fd, &file_stat) && !is_same_file(&file_stat, &connection->file_stat);
 }
 
 /* Hundreds of calls that all try often would leave the remedy no core. */
@@ -297,60 +323,71 @@ static int64_t take_number(const char **text)
     return number;
 }
 
-static void follow_answer(struct page *page, const struct hold *hold, struct conversation *talk, size_t length)
+static void follow_answer(struct page *page, const struct hold *hold, struct connection *connection, size_t length)
 {
-    char answer = talk->answer[0];
+    char answer = connection->answer[0];
     if (answer == ANSWER_SHOW) {
-        relay(talk->answer + 1, length - 1);
+        relay(connection->answer + 1, length - 1);
         return;
     }
-    if (!talk->is_answered) {
-        talk->is_answered = true;
+    if (!connection->is_answered) {
+        connection->is_answered = true;
         STORE(page->answered_ms, now_ms());
     }
     if (answer == ANSWER_TRYING || answer == ANSWER_WAIT) {
-        talk->trying_until_ms = answer == ANSWER_TRYING ? now_ms() + TRYING_MS : 0;
-        const char *numbers = talk->answer + 1;
-        talk->brief_until_ms = take_number(&numbers);
-        talk->cache_path_bytes = (size_t)take_number(&numbers);
+        connection->trying_until_ms = answer == ANSWER_TRYING ? now_ms() + TRYING_MS : 0;
+        const char *numbers = connection->answer + 1;
+        connection->brief_until_ms = take_number(&numbers);
+        connection->cache_path_bytes = (size_t)take_number(&numbers);
     }
     bool is_about_move = answer == ANSWER_FREEZE || answer == ANSWER_THAW || answer == ANSWER_SWITCH;
-    if (is_about_move && !has_moved(hold, talk)) {
-        take_part_in_move(hold, talk, length);
+    if (is_about_move && !has_moved(hold, connection)) {
+        take_part_in_move(hold, connection, length);
     }
 }
 
-static bool may_try_now(struct page *page, const struct conversation *talk)
+static bool may_try_now(struct page *page, const struct connection *connection)
 {
-    if (talk->has_frozen || talk->request.error == EFBIG) {
+    if (connection->has_frozen || connection->request.error == EFBIG) {
         return false; /* only a move can help it */
     }
     return now_ms() >= LOAD(page->paused_until_ms);
 }
 
-static bool wait_for_next_try(struct hold *hold, struct conversation *talk)
+/* Follows the supervisor's next answer, if one comes before the next try. False if the call is to fail. */
+static bool listen_for_answer(struct page *page, const struct hold *hold, struct connection *connection)
+{
+    ssize_t length =
+        channel_receive(connection->channel, connection->answer, sizeof connection->answer, retry_ms(page));
+    if (length <= 0) {
+        return length == 0;
+    }
+    if (connection->answer[0] == ANSWER_FAIL) {
+        return false;
+    }
+    follow_answer(page, hold, connection, (size_t)length);
+    return true;
+}
+
+/* The descriptor now has another file. Unless a remedy has switched it, the job has, and that file must not get these
+ * bytes. */
+static bool go_on_in_copy(struct hold *hold, const struct connection *connection)
+{
+    bool was_switched = LOAD(switch_count) != connection->switches_before;
+    if (was_switched) {
+        hold_end(hold);
+    }
+    return was_switched;
+}
+
+static bool wait_for_next_try(struct hold *hold, struct connection *connection)
 {
     struct page *page;
-    while ((page = acting_page())) {
-        int64_t now = now_ms();
-        if (!may_keep_waiting(page, hold, now) && !awaits_remedy(page, talk, now)) {
-            break;
+    while ((page = acting_page()) && may_stay(page, hold, now_ms()) && listen_for_answer(page, hold, connection)) {
+        if (has_moved(hold, connection)) {
+            return go_on_in_copy(hold, connection);
         }
-        ssize_t length = channel_receive(talk->channel, talk->answer, sizeof talk->answer, retry_ms(page));
-        if (length < 0 || (length > 0 && talk->answer[0] == ANSWER_FAIL)) {
-            break;
-        }
-        if (length > 0) {
-            follow_answer(page, hold, talk, (size_t)length);
-        }
-        if (has_moved(hold, talk)) {
-            if (LOAD(switch_count) == talk->switches_before) {
-                break; /* the job has given the descriptor to another file, which must not get these bytes */
-            }
-            hold_end(hold);
-            return true;
-        }
-        if (may_try_now(page, talk)) {
+        if (may_try_now(page, connection)) {
             return true;
         }
     }
@@ -367,57 +404,57 @@ bool has_waited_in_vain(struct page *page, const struct file_stat *file)
 }
 
 /* Whether the call is to be tried again, because room may have come. */
-static bool wait_for_room(struct hold *hold, struct conversation *talk)
+static bool wait_for_room(struct hold *hold, struct connection *connection)
 {
     struct page *page = acting_page();
-    if (!may_hold(page, hold, talk)) {
+    if (!may_hold(page, hold, connection)) {
         return false;
     }
-    if (!talk->asked_ms && !ask_to_hold(page, hold, talk)) {
+    if (!connection->asked_ms && !ask_to_hold(page, hold, connection)) {
         return false;
     }
-    return wait_for_next_try(hold, talk);
+    return wait_for_next_try(hold, connection);
 }
 
 /* An early hold that ends is no failure yet: its call is still to be made, and its time counts when that fails. */
-static void stop_waiting(struct hold *hold, struct conversation *talk)
+static void stop_waiting(struct hold *hold, struct connection *connection)
 {
-    bool was_brief = is_brief_wait_over(talk, now_ms());
+    bool was_brief = is_brief_wait_over(connection, now_ms());
     if (hold->is_early) {
         STORE(waited_since_ms, hold->began_ms);
-        STORE(waited_inode, talk->file_stat.inode);
+        STORE(waited_inode, connection->file_stat.inode);
     } else {
-        if (has_waited_in_vain(guard_page(), &talk->file_stat)) {
+        if (has_waited_in_vain(guard_page(), &connection->file_stat)) {
             hold->began_ms = LOAD(waited_since_ms);
         }
-        talk->request.held_ms = hold->began_ms ? now_ms() - hold->began_ms : 0;
-        report_failure(talk);
+        connection->request.held_ms = hold->began_ms ? now_ms() - hold->began_ms : 0;
+        report_failure(connection);
     }
     if (was_brief) {
-        note_refusal(&talk->request, talk->cache_path_bytes);
+        note_refusal(&connection->request, connection->cache_path_bytes);
     }
 }
 
 static bool hold_for_room(struct hold *hold, int error)
 {
-    if (!hold->conversation) {
-        hold->conversation = describe(hold);
+    if (!hold->connection) {
+        hold->connection = describe(hold);
     }
-    struct conversation *talk = hold->conversation;
-    if (!talk) {
+    struct connection *connection = hold->connection;
+    if (!connection) {
         return false;
     }
-    talk->request.error = error;
-    bool may_be_late = is_remote(talk->kind) && hold->fd >= 0 && !hold->is_own_error; /* and must then be reported */
-    bool is_repeat = !talk->asked_ms && !may_be_late && was_just_refused(&talk->request);
+    connection->request.error = error;
+    /* A late error has to be reported even if the same call was just refused. */
+    bool is_repeat = !connection->asked_ms && !may_be_late(hold, connection) && was_just_refused(&connection->request);
     if (!is_repeat) {
-        if (wait_for_room(hold, talk)) {
+        if (wait_for_room(hold, connection)) {
             return true;
         }
-        stop_waiting(hold, talk);
+        stop_waiting(hold, connection);
     }
-    hang_up(talk);
-    hold->conversation = NULL;
+    hang_up(connection);
+    hold->connection = NULL;
     return false;
 }
 
@@ -435,35 +472,35 @@ bool hold_again(struct hold *hold, int error)
 
 void hold_end(struct hold *hold)
 {
-    struct conversation *talk = hold->conversation;
-    if (talk) {
+    struct connection *connection = hold->connection;
+    if (connection) {
         int saved = errno;
-        channel_send(talk->channel, &talk->request, REQUEST_RESUMED);
-        hang_up(talk);
-        hold->conversation = NULL;
+        channel_send(connection->channel, &connection->request, REQUEST_RESUMED);
+        hang_up(connection);
+        hold->connection = NULL;
         errno = saved;
     }
 }
 
-struct conversation *describe_fd(const char *call, int fd)
+struct connection *describe_fd(const char *call, int fd)
 {
     int saved = errno;
     struct hold hold = HOLD_ON_FD(call, fd);
-    struct conversation *talk = fd < 0 ? NULL : describe(&hold);
+    struct connection *connection = fd < 0 ? NULL : describe(&hold);
     errno = saved;
-    return talk;
+    return connection;
 }
 
-void report_final_error(struct conversation *talk, int error)
+void report_final_error(struct connection *connection, int error)
 {
-    if (talk) {
+    if (connection) {
         int saved = errno;
         if (is_room_error(error)) {
-            talk->request.error = error;
-            talk->request.flags |= REQUEST_LATE;
-            report_failure(talk);
+            connection->request.error = error;
+            connection->request.flags |= REQUEST_LATE;
+            report_failure(connection);
         }
-        hang_up(talk);
+        hang_up(connection);
         errno = saved;
     }
 }

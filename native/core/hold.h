@@ -10,7 +10,7 @@
 
 #include "core/link.h"
 
-struct conversation;
+struct connection;
 
 struct hold {
     const char *call;
@@ -26,7 +26,7 @@ struct hold {
     bool was_late;     /* set when the error was passed on because it may be an earlier write's */
     int idle_tries;    /* see raise_file_limit */
     int64_t began_ms;
-    struct conversation *conversation;
+    struct connection *connection;
 };
 
 #define HOLD_ON_FD(call_name, descriptor) {.call = (call_name), .fd = (descriptor)}
@@ -53,7 +53,7 @@ void hold_end(struct hold *hold);
     } while (0)
 
 /* For calls that must never be tried again. `describe_fd` comes first, since close takes the descriptor with it. */
-struct conversation *describe_fd(const char *call, int fd);
-void report_final_error(struct conversation *conversation, int error); /* 0: no error. Keeps errno. */
+struct connection *describe_fd(const char *call, int fd);
+void report_final_error(struct connection *connection, int error); /* 0: no error. Keeps errno. */
 
 #endif

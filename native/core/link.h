@@ -61,7 +61,7 @@ void claim_memory(void); /* at load, and after a fork */
 /* Files that Python writes if it can, and does without otherwise. */
 bool is_bytecode_cache(const char *path);
 
-/* Every conversation has a connection of its own, so there is no state to repair after fork, the job cannot close a
+/* Every request or hold has a connection of its own, so there is no state to repair after fork, the job cannot close a
  * descriptor that we rely on, and a dead supervisor shows at once. Returns -1 when nobody of this user listens. */
 int channel_open(void);
 bool channel_send(int channel, struct request *request, enum request_type type);

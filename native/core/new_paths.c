@@ -3,13 +3,14 @@
 /* The job's own renames and symlinks end the trust at once. This bounds it against those of other programs. */
 #define TRUSTED_NS (10 * 1000 * 1000)
 
-/* The folder of this thread's latest new file, if its path as given was the real one. */
-static PER_THREAD struct real_folder {
+/* The folder of this process's latest new file, if its path as given was the real one. */
+static struct real_folder {
     uint64_t digest; /* the path's length, and its hash in the low half */
     uint64_t device;
     int64_t name_changes;
     int64_t checked_ns; /* by the filesystem's clock */
 } latest;
+static bool is_latest_in_use; /* a thread that finds it so asks /proc */
 
 static bool path_as_given(const char *name, char *path)
 {
@@ -43,9 +44,9 @@ static bool is_known_real(const struct real_folder *folder)
     return is_same && folder->name_changes == latest.name_changes && age_ns >= 0 && age_ns < TRUSTED_NS;
 }
 
-bool path_of_new_file(struct page *page, int fd, const char *name, const struct file_stat *file, char *path)
+static bool find_path(struct page *page, int fd, const char *name, const struct file_stat *file, char *path)
 {
-    if (!path || !path_as_given(name, path)) {
+    if (!path_as_given(name, path)) {
         return path_of_fd(fd, path);
     }
     struct real_folder folder = {folder_digest(path), file->device, LOAD(page->name_changes), file->changed_ns};
@@ -57,4 +58,14 @@ bool path_of_new_file(struct page *page, int fd, const char *name, const struct 
     }
     latest = folder_digest(path) == folder.digest ? folder : (struct real_folder){0};
     return true;
+}
+
+bool path_of_new_file(struct page *page, int fd, const char *name, const struct file_stat *file, char *path)
+{
+    if (!path || !SWAP_IF(is_latest_in_use, false, true)) {
+        return path_of_fd(fd, path);
+    }
+    bool is_found = find_path(page, fd, name, file, path);
+    STORE(is_latest_in_use, false);
+    return is_found;
 }

@@ -1,5 +1,5 @@
 /* The calls whose brief wait has just run out. A job that ignores such an error may meet it again thousands of times a
- * second, and must not pay for a conversation with the supervisor each time. */
+ * second, and must not pay for a connection to the supervisor each time. */
 #ifndef ELBOWROOM_REFUSALS_H
 #define ELBOWROOM_REFUSALS_H
 

@@ -156,7 +156,7 @@ static struct loan lend(__rlimit_resource_t resource, struct rlimit limit, rlim_
 }
 
 /* A limit that someone else has changed meanwhile is left to them. */
-static void settle(struct loan loan, bool was_needed)
+static void end_loan(struct loan loan, bool was_needed)
 {
     struct rlimit limit;
     if (was_needed) {
@@ -179,11 +179,11 @@ struct loan lend_descriptors(int count)
     return loan;
 }
 
-void settle_descriptors(struct loan loan)
+void end_descriptor_loan(struct loan loan)
 {
     if (loan.lent) {
         int saved = errno;
-        settle(loan, is_open(loan.before));
+        end_loan(loan, is_open(loan.before));
         errno = saved;
     }
 }
@@ -201,11 +201,11 @@ struct loan lend_processes(void)
     return loan;
 }
 
-void settle_processes(struct loan loan, bool has_helped)
+void end_process_loan(struct loan loan, bool has_helped)
 {
     if (loan.lent) {
         int saved = errno;
-        settle(loan, has_helped);
+        end_loan(loan, has_helped);
         errno = saved;
     }
 }

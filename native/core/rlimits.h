@@ -35,10 +35,10 @@ bool can_raise_file_limit(void);
 
 /* Around a call that takes up to `count` descriptors and cannot be tried again. */
 struct loan lend_descriptors(int count);
-void settle_descriptors(struct loan loan);
+void end_descriptor_loan(struct loan loan);
 
 /* Around a second try after EAGAIN, which other limits give too. */
 struct loan lend_processes(void);
-void settle_processes(struct loan loan, bool has_helped);
+void end_process_loan(struct loan loan, bool has_helped);
 
 #endif

@@ -67,7 +67,7 @@ HOOK(int, close, (int fd))
         return (int)syscall(SYS_close, fd);
     }
     before_closing(fd);
-    struct conversation *closing = is_remote(hinted_kind(fd)) ? describe_fd("close", fd) : NULL;
+    struct connection *closing = is_remote(hinted_kind(fd)) ? describe_fd("close", fd) : NULL;
     hint_kind(fd, KIND_UNKNOWN);
     int result = REAL(close)(fd);
     report_final_error(closing, result == 0 ? 0 : errno);
@@ -77,7 +77,7 @@ HOOK(int, close, (int fd))
 HOOK(int, fclose, (FILE * stream))
 {
     int fd = stream ? stream->_fileno : -1;
-    struct conversation *closing = is_remote(hinted_kind(fd)) ? describe_fd("close", fd) : NULL;
+    struct connection *closing = is_remote(hinted_kind(fd)) ? describe_fd("close", fd) : NULL;
     int result = REAL(fclose)(stream);
     hint_kind(fd, KIND_UNKNOWN);
     report_final_error(closing, result == 0 ? 0 : errno);

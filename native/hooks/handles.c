@@ -90,7 +90,7 @@ HOOK(ssize_t, recvmsg, (int fd, struct msghdr *message, int flags))
     int count = most_received(fd, message);
     struct loan loan = count ? lend_descriptors(count) : (struct loan){0};
     ssize_t result = REAL(recvmsg)(fd, message, flags);
-    settle_descriptors(loan);
+    end_descriptor_loan(loan);
     return result;
 }
 
@@ -99,6 +99,6 @@ HOOK(int, getaddrinfo, (const char *host, const char *service, const struct addr
 {
     struct loan loan = lend_descriptors(RESOLVER_DESCRIPTORS);
     int result = REAL(getaddrinfo)(host, service, hints, found);
-    settle_descriptors(loan);
+    end_descriptor_loan(loan);
     return result;
 }

@@ -234,7 +234,7 @@ static int flags_of_stream(const char *mode)
         wait_out_pause();                                                                                              \
         struct loan loan = lend_descriptors(1);                                                                        \
         FILE *result = REAL(freopen##suffix)(path, mode, stream);                                                      \
-        settle_descriptors(loan);                                                                                      \
+        end_descriptor_loan(loan);                                                                                     \
         if (result && path) {                                                                                          \
             report_open(result->_fileno, AT_FDCWD, path, flags_of_stream(mode), OLD_FILE);                             \
         }                                                                                                              \

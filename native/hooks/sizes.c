@@ -1,9 +1,9 @@
 /* Calls that set a file's length or take blocks for it. */
 #include "base/hooks.h"
 #include "core/hold.h"
-#include "core/move.h"
 #include "shm/lift.h"
 #include "write/remote.h"
+#include "write/transfer.h"
 
 #define KEEP_SIZE 1
 
@@ -34,37 +34,35 @@ static int attempt_posix_fallocate(const struct sizing *sizing)
     return ((int (*)(int, off_t, off_t))sizing->real)(sizing->fd, sizing->offset, sizing->length);
 }
 
-static void end_sizing(const int64_t *ticket)
+static int attempt_on(const struct sizing *sizing, struct hold *hold, enum file_kind kind, struct file_stat *file_stat)
 {
-    end_write(*ticket);
-}
-
-static int attempt_once(const struct sizing *sizing, struct hold *hold)
-{
-    struct file_stat file_stat;
-    enum file_kind kind;
-    int64_t ticket __attribute__((cleanup(end_sizing))) = NO_TICKET;
-    do {
-        wait_while_frozen(sizing->fd);
-        kind = acting_page() ? look_up_kind(sizing->fd, &file_stat) : KIND_OTHER;
-    } while ((kind == KIND_LOCAL || is_remote(kind)) && !begin_write(&ticket));
     off_t end;
     bool grows = !(sizing->mode & ~KEEP_SIZE) && !__builtin_add_overflow(sizing->offset, sizing->length, &end);
     hold->is_own_error = false;
     if (kind == KIND_SHM && grows) {
         bool is_valid = sizing->offset >= 0 && sizing->length > 0;
-        if (sizing->takes_blocks && is_valid && end <= file_stat.size && has_its_pages(sizing->fd, &file_stat)) {
+        if (sizing->takes_blocks && is_valid && end <= file_stat->size && has_its_pages(sizing->fd, file_stat)) {
             return 0; /* torch asks for them too, and tmpfs would clear them all: a tenth of a loader's speed */
         }
-        prepare_segment(sizing->fd, &file_stat, end, sizing->takes_blocks);
+        prepare_segment(sizing->fd, file_stat, end, sizing->takes_blocks);
     } else if (is_remote(kind)) {
-        int settled = settle_remote(sizing->fd, kind, file_stat.device, hold->need_bytes, hold->conversation != NULL);
-        if (settled < 0) {
+        int flushed = flush_if_short(sizing->fd, kind, file_stat->device, hold->need_bytes, hold->connection != NULL);
+        if (flushed < 0) {
             return errno;
         }
-        hold->is_own_error = settled || file_stat.size == 0;
+        hold->is_own_error = flushed || file_stat->size == 0;
     }
     return sizing->attempt(sizing);
+}
+
+static int attempt_once(const struct sizing *sizing, struct hold *hold)
+{
+    struct file_stat file_stat;
+    int64_t ticket;
+    enum file_kind kind = admit_write(sizing->fd, look_up_kind, &file_stat, &ticket);
+    int error = attempt_on(sizing, hold, kind, &file_stat);
+    end_write(ticket);
+    return error;
 }
 
 static int guard_sizing(struct sizing sizing)
@@ -73,8 +71,11 @@ static int guard_sizing(struct sizing sizing)
     struct hold hold = HOLD_ON_FD(sizing.call, sizing.fd);
     hold.need_bytes = sizing.takes_blocks && sizing.length > 0 ? sizing.length : 0;
     int error;
-    while ((error = attempt_once(&sizing, &hold)) &&
-           ((error == ENOSPC && lift_full_file(sizing.fd, hold.need_bytes)) || hold_again(&hold, error))) {
+    while ((error = attempt_once(&sizing, &hold))) {
+        bool was_lifted = error == ENOSPC && lift_full_file(sizing.fd, hold.need_bytes);
+        if (!was_lifted && !hold_again(&hold, error)) {
+            break;
+        }
     }
     hold_end(&hold);
     errno = saved;

@@ -17,7 +17,7 @@
             struct loan loan = lend_processes();                                                                       \
             errno = errno_before;                                                                                      \
             attempt;                                                                                                   \
-            settle_processes(loan, has_started);                                                                       \
+            end_process_loan(loan, has_started);                                                                       \
         }                                                                                                              \
     } while (0)
 

@@ -57,6 +57,22 @@ static bool is_spared(struct page *page, uint64_t device)
     return false;
 }
 
+/* The new blocks that a large write of `bytes` takes at least; 0 for any other call. */
+static int64_t bytes_that_call_needs(const struct transfer *transfer, int64_t bytes, const struct file_stat *file)
+{
+    if (transfer->may_be_short || bytes < LARGE_WRITE_BYTES) {
+        return 0;
+    }
+    int64_t start = transfer->offset < 0 ? lseek(transfer->fd, 0, SEEK_CUR) : transfer->offset;
+    if (start < 0) {
+        return 0;
+    }
+    if (file->allocated < file->size) {
+        return bytes - file->allocated; /* nobody knows where a sparse file's blocks are */
+    }
+    return file->allocated > start ? bytes - (file->allocated - start) : bytes;
+}
+
 /* What the file still needs, if that is more than is free and this call would eat into the spare room; else 0. */
 static int64_t bytes_that_cannot_fit(struct page *page, const struct transfer *transfer, struct file_stat *file)
 {
@@ -73,13 +89,8 @@ static int64_t bytes_that_cannot_fit(struct page *page, const struct transfer *t
         return 0;
     }
     int64_t need = expected_bytes(page, transfer->fd, file) - file->allocated;
-    if (!transfer->may_be_short && bytes >= LARGE_WRITE_BYTES) {
-        int64_t start = transfer->offset < 0 ? lseek(transfer->fd, 0, SEEK_CUR) : transfer->offset;
-        int64_t has_blocks = file->allocated > start ? file->allocated - start : 0;
-        bool is_dense = file->allocated >= file->size; /* otherwise nobody knows where its blocks are */
-        int64_t call_needs = bytes - (is_dense ? has_blocks : file->allocated);
-        need = start >= 0 && call_needs > need ? call_needs : need;
-    }
+    int64_t call_needs = bytes_that_call_needs(transfer, bytes, file);
+    need = call_needs > need ? call_needs : need;
     return need > left && need < total ? need : 0;
 }
 

@@ -106,13 +106,13 @@ static int32_t *lock_file(struct page *page, int fd)
 }
 
 /* After a write of our own, with all earlier ones known to have landed: the first error, or 0. One loss can fail
- * several flushes, and none of them must be left for the next write, or `*is_settled` is false. */
-static int flush_own(int fd, bool *is_settled)
+ * several flushes, and none of them must be left for the next write, or `*is_drained` is false. */
+static int flush_own(int fd, bool *is_drained)
 {
     int error = flush(fd) ? 0 : errno;
-    *is_settled = !error;
-    for (int i = 0; !*is_settled && i < MOST_FLUSHES; i++) {
-        *is_settled = flush(fd);
+    *is_drained = !error;
+    for (int i = 0; !*is_drained && i < MOST_FLUSHES; i++) {
+        *is_drained = flush(fd);
     }
     return error;
 }
@@ -204,6 +204,16 @@ static ssize_t attempt_between_flushes(const struct transfer *transfer, size_t d
     return appends ? attempt_append(&part, done, is_own_error) : attempt_in_place(&part, done, is_own_error);
 }
 
+/* Whether a short count may hide a loss. Under a quota statfs shows room, so one with no other reason is enough. */
+static bool is_suspect(const struct transfer *transfer, size_t wanted, ssize_t count)
+{
+    if (count <= 0 || (size_t)count >= wanted) {
+        return false;
+    }
+    bool has_reason = transfer->may_be_short || count >= MOST_IN_ONE_CALL;
+    return !has_reason || free_bytes_of_fd(transfer->fd) < MARGIN_BYTES;
+}
+
 ssize_t attempt_remote(const struct transfer *transfer, size_t done, enum file_kind kind, uint64_t device, bool is_held,
                        bool *is_own_error)
 {
@@ -219,11 +229,7 @@ ssize_t attempt_remote(const struct transfer *transfer, size_t done, enum file_k
         spend(transfer->fd, quota, bytes);
         ADD(ledgers[transfer->fd % LEDGERS].unflushed_bytes, bytes < 1LL << 40 ? bytes : 0);
         ssize_t count = transfer->attempt(transfer, done);
-        /* Under a quota statfs shows room, so a write that is short for no other reason is suspect by itself. */
-        bool has_reason = transfer->may_be_short || count >= MOST_IN_ONE_CALL;
-        bool is_suspect =
-            count > 0 && (size_t)count < rest && (!has_reason || free_bytes_of_fd(transfer->fd) < MARGIN_BYTES);
-        if (!is_suspect || !transfer->rewind(transfer, (size_t)count)) {
+        if (!is_suspect(transfer, rest, count) || !transfer->rewind(transfer, (size_t)count)) {
             return count;
         }
     }
@@ -237,7 +243,7 @@ ssize_t attempt_remote(const struct transfer *transfer, size_t done, enum file_k
     return count;
 }
 
-int settle_remote(int fd, enum file_kind kind, uint64_t device, int64_t bytes, bool is_held)
+int flush_if_short(int fd, enum file_kind kind, uint64_t device, int64_t bytes, bool is_held)
 {
     struct page *page = acting_page();
     struct quota *quota = page ? quota_of(page, kind, device) : NULL;
@@ -247,7 +253,7 @@ int settle_remote(int fd, enum file_kind kind, uint64_t device, int64_t bytes, b
     if (!lock) {
         return 0;
     }
-    int settled = flush(fd) ? 1 : cannot_flush(errno) ? 0 : -1;
+    int flushed = flush(fd) ? 1 : cannot_flush(errno) ? 0 : -1;
     (void)SWAP_IF(*lock, thread_id(), 0);
-    return settled;
+    return flushed;
 }

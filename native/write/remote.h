@@ -12,6 +12,6 @@ ssize_t attempt_remote(const struct transfer *transfer, size_t done, enum file_k
 
 /* Before a call that sizes the file: 1 if no earlier write can fail any more, 0 if that is not known, and -1 with
  * errno if one just has. */
-int settle_remote(int fd, enum file_kind kind, uint64_t device, int64_t bytes, bool is_held);
+int flush_if_short(int fd, enum file_kind kind, uint64_t device, int64_t bytes, bool is_held);
 
 #endif

@@ -37,38 +37,51 @@ static bool should_finish(const struct transfer *transfer, const struct hold *ho
     return getrlimit(RLIMIT_FSIZE, &limit) != 0 || (uint64_t)file_stat.size < limit.rlim_cur;
 }
 
-static ssize_t attempt_once(const struct transfer *transfer, size_t done, struct hold *hold, enum file_kind *tried_on)
+enum file_kind admit_write(int fd, enum file_kind (*find_kind)(int, struct file_stat *), struct file_stat *file_stat,
+                           int64_t *ticket)
 {
-    struct file_stat file_stat;
     enum file_kind kind;
-    int64_t ticket = NO_TICKET;
+    *ticket = NO_TICKET;
     do {
-        wait_while_frozen(transfer->fd);
-        kind = acting_page() ? kind_of(transfer->fd, &file_stat) : KIND_OTHER;
-    } while ((kind == KIND_LOCAL || is_remote(kind)) && !begin_write(&ticket));
-    *tried_on = kind;
-    hold->is_own_error = false;
-    if (kind == KIND_LOCAL || is_remote(kind)) {
-        ssize_t count = kind == KIND_LOCAL ? transfer->attempt(transfer, done)
-                                           : attempt_remote(transfer, done, kind, file_stat.device,
-                                                            hold->conversation != NULL, &hold->is_own_error);
-        end_write(ticket);
-        return count;
+        wait_while_frozen(fd);
+        kind = acting_page() ? find_kind(fd, file_stat) : KIND_OTHER;
+    } while ((kind == KIND_LOCAL || is_remote(kind)) && !begin_write(ticket));
+    return kind;
+}
+
+static ssize_t attempt_in_memory(const struct transfer *transfer, size_t done, enum file_kind kind,
+                                 struct file_stat *file_stat)
+{
+    off_t offset = transfer->offset == AT_FILE_POSITION ? lseek(transfer->fd, 0, SEEK_CUR) : transfer->offset;
+    size_t bytes = transfer->may_be_short ? 0 : transfer->bytes - done;
+    if (!prepare_shm_write(transfer->fd, kind, file_stat, offset, bytes)) {
+        errno = ENOSPC;
+        return -1;
     }
-    if (kind == KIND_SHM || kind == KIND_LIFTED) {
-        off_t offset = transfer->offset == AT_FILE_POSITION ? lseek(transfer->fd, 0, SEEK_CUR) : transfer->offset;
-        size_t bytes = transfer->may_be_short ? 0 : transfer->bytes - done;
-        if (!prepare_shm_write(transfer->fd, kind, &file_stat, offset, bytes)) {
-            errno = ENOSPC;
-            return -1;
-        }
-    }
-    if (kind != KIND_SHM) {
+    if (kind == KIND_LIFTED) {
         return transfer->attempt(transfer, done);
     }
     begin_shm_write();
     ssize_t count = transfer->attempt(transfer, done);
     end_shm_write();
+    return count;
+}
+
+static ssize_t attempt_once(const struct transfer *transfer, size_t done, struct hold *hold, enum file_kind *tried_on)
+{
+    struct file_stat file_stat;
+    int64_t ticket;
+    enum file_kind kind = *tried_on = admit_write(transfer->fd, kind_of, &file_stat, &ticket);
+    hold->is_own_error = false;
+    ssize_t count;
+    if (kind == KIND_SHM || kind == KIND_LIFTED) {
+        count = attempt_in_memory(transfer, done, kind, &file_stat);
+    } else if (is_remote(kind)) {
+        count = attempt_remote(transfer, done, kind, file_stat.device, hold->connection != NULL, &hold->is_own_error);
+    } else {
+        count = transfer->attempt(transfer, done);
+    }
+    end_write(ticket);
     return count;
 }
 
@@ -106,42 +119,58 @@ static SLOW_PATH bool is_dispensable_probe(const struct transfer *transfer)
            is_another_disk_with_room(".", &file);
 }
 
+/* After an attempt has failed with `error`: whether to make another, because room was found or waited for. */
+static bool try_again(const struct transfer *transfer, size_t done, int error, struct hold *hold,
+                      enum file_kind tried_on)
+{
+    /* sendfile is asked for gigabytes, whatever the source holds. */
+    hold->need_bytes = transfer->may_be_short ? 1 : (int64_t)(transfer->bytes - done);
+    hold->offset = transfer->offset < 0 ? AT_FILE_POSITION : (off_t)((size_t)transfer->offset + done);
+    if (error == ENOSPC && finds_room_elsewhere(transfer->fd, hold->need_bytes, tried_on)) {
+        return true;
+    }
+    if (is_room_error(error) && is_dispensable_probe(transfer)) {
+        return false;
+    }
+    return hold_again(hold, error);
+}
+
+/* Whether the caller would meet this error itself, if it were given a short count and tried the rest. */
+static bool would_recur(const struct hold *hold, int error)
+{
+    return !hold->was_late && (error == EINTR || error == EFAULT || is_room_error(error));
+}
+
 ssize_t finish_transfer(const struct transfer *transfer, ssize_t first, int errno_before)
 {
     struct hold hold = HOLD_ON_FD(transfer->call, transfer->fd);
     hold.is_write = true;
-    size_t done = 0;
     enum file_kind tried_on = KIND_UNKNOWN;
-    if (first == NOT_TRIED && must_spare_room(guard_page())) {
-        wait_if_it_cannot_fit(transfer, &hold);
+    ssize_t count = first;
+    if (first == NOT_TRIED) {
+        if (must_spare_room(guard_page())) {
+            wait_if_it_cannot_fit(transfer, &hold);
+        }
+        count = attempt_once(transfer, 0, &hold, &tried_on);
     }
-    ssize_t count = first == NOT_TRIED ? attempt_once(transfer, 0, &hold, &tried_on) : first;
+    size_t done = 0;
+    int error;
     for (;; count = attempt_once(transfer, done, &hold, &tried_on)) {
+        error = errno;
         if (count >= 0) {
             done += (size_t)count;
             hold_end(&hold);
-            if (count == 0 || done >= transfer->bytes || !should_finish(transfer, &hold, tried_on)) {
-                break;
-            }
-            continue;
         }
-        int error = errno;
-        /* sendfile is asked for gigabytes, whatever the source holds. */
-        hold.need_bytes = transfer->may_be_short ? 1 : (int64_t)(transfer->bytes - done);
-        hold.offset = transfer->offset < 0 ? AT_FILE_POSITION : (off_t)((size_t)transfer->offset + done);
-        if (error == ENOSPC && finds_room_elsewhere(transfer->fd, hold.need_bytes, tried_on)) {
-            continue;
+        bool goes_on = count < 0 ? try_again(transfer, done, error, &hold, tried_on)
+                                 : count > 0 && done < transfer->bytes && should_finish(transfer, &hold, tried_on);
+        if (!goes_on) {
+            break;
         }
-        if (!(is_room_error(error) && is_dispensable_probe(transfer)) && hold_again(&hold, error)) {
-            continue;
-        }
-        hold_end(&hold);
-        /* After a short count the caller tries the rest and meets the error itself, unless it comes only once. */
-        if (done == 0 || hold.was_late || (error != EINTR && error != EFAULT && !is_room_error(error))) {
-            errno = error;
-            return -1;
-        }
-        break;
+    }
+    hold_end(&hold);
+    if (count < 0 && (done == 0 || !would_recur(&hold, error))) {
+        errno = error;
+        return -1;
     }
     errno = errno_before;
     return (ssize_t)done;

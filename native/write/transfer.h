@@ -24,6 +24,10 @@ static inline bool takes_fast_path(int fd)
     return !must_count_writes(page) && !must_spare_room(page);
 }
 
+/* Waits until the file may be written to, and returns its kind. The caller hands `ticket` to end_write. */
+enum file_kind admit_write(int fd, enum file_kind (*find_kind)(int, struct file_stat *), struct file_stat *file_stat,
+                           int64_t *ticket);
+
 /* `first` is what a first attempt returned, or NOT_TRIED. */
 ssize_t finish_transfer(const struct transfer *transfer, ssize_t first, int errno_before);
 

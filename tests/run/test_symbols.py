@@ -59,3 +59,8 @@ def test_shm_open_works_from_a_library_that_is_loaded_late(elbowroom, tmp_path):
     host = '#include <dlfcn.h>\nint main(int n, char **v) { return ((int (*)())dlsym(dlopen(v[1], 2), "attempt"))(); }'
     subprocess.run(["cc", "-xc", "-", "-o", tmp_path / "host", "-ldl"], input=host, text=True, check=True)
     assert elbowroom("run", "--", tmp_path / "host", plugin).returncode == errno.ENOENT
+
+
+def test_the_library_needs_no_static_thread_storage():
+    """`guard()` loads it into a process whose other libraries may have used that up."""
+    assert "TLS" not in subprocess.check_output(["readelf", "--program-headers", "--dynamic", LIBRARY], text=True)

@@ -38,7 +38,7 @@ MAPPABLE = 128  # WRITE: opened for reading too, as a shared mapping needs
 
 @c_struct
 class RawEvent(Struct):
-    """As it lies in the ring, where the two paths follow it."""
+    """An event as it lies in the ring, where the two paths follow it."""
 
     stamp: Int64
     kind: UInt8
@@ -53,7 +53,7 @@ class RawEvent(Struct):
 
 
 class Event(NamedTuple):
-    """Paths are absolute, with the symlinks in their folders resolved; only WRITE follows a link in the last part."""
+    """One thing that the job did. Paths have the links in their folders resolved; only WRITE follows a last one."""
 
     kind: int
     flags: int

@@ -50,6 +50,8 @@ REQUEST_BYTES = ctypes.sizeof(RawRequest) - PATH_MAX  # the least: a packet ends
 
 
 class Request(NamedTuple):
+    """A packet from the library, with its names decoded."""
+
     type: int
     flags: int
     errno: int

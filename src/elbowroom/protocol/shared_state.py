@@ -131,6 +131,8 @@ GIVEN_UP_ON_SIGNAL = 2  # in `given_up`, which the library only tests for zero, 
 
 
 class SharedState(Page):
+    """The supervisor's side of the shared memory, which it makes."""
+
     path: str
     fd: int | None
 

@@ -149,11 +149,11 @@ class FileTable:
         return [file for file in files if not file.missing_since and mount in (None, file.mount)]
 
     def own(self, mount: str | None = None) -> list[WrittenFile]:
-        """Without those that `--checkpoints` has only named."""
+        """The files, without those that `--checkpoints` has only named."""
         return [file for file in self.all(mount) if not file.is_foreign]
 
     def written_since(self, started: float, mount: str) -> list[WrittenFile]:
-        """Without those that were only opened for writing, as a data set in mode `r+` is."""
+        """The run's files, without those that were only opened for writing, as a data set in mode `r+` is."""
         return [file for file in self.own(mount) if file.created or file.mtime_ns >= started * 1e9]
 
     def made_folder(self, path: str) -> bool:
@@ -180,7 +180,7 @@ class FileTable:
         self.add(twin)
 
     def look_again(self, file: WrittenFile) -> None:
-        """For any thread that has changed a file, so that the next refresh takes its size."""
+        """Has the next refresh take the size of a file that was changed. Any thread may call it."""
         self._to_look_at.append(file)
 
     def _totals_of(self, mount: str) -> _Totals:
@@ -259,7 +259,7 @@ class FileTable:
             self._renamed(event)
 
     def _defer(self, event: Event, arrivals: dict[str, int]) -> bool:
-        """Parts follow some files from their first event: hidden ones, those in /dev/shm and those on a server."""
+        """Defers a new file of a crowd, unless it is hidden, in /dev/shm or remote: parts follow those at once."""
         folder, _, name = event.path.rpartition(os.sep)
         if name.startswith(".") or self.get(event.path):
             return False
@@ -375,7 +375,7 @@ class FileTable:
         return [self._round.popleft() for _ in range(min(count, len(self._round)))]
 
     def _refresh(self, still_open: set[WrittenFile] | None, idle_count: int) -> None:
-        """`still_open` was found before this look, so the size that it takes of any other file is final."""
+        """Takes sizes. `still_open` was found beforehand, so the size of any other file is final."""
         now = time.time()
         lost: list[WrittenFile] = []
         for point, files in self._due_by_mount(still_open or set(), idle_count).items():
@@ -478,7 +478,7 @@ class FileTable:
         return True
 
     def _shed_if_full(self) -> None:
-        """Comes only after as many new files as it left, so its cost for each stays the same. Open files stay."""
+        """Lets go of closed files. That comes only after as many new ones as it left, so its cost for each is flat."""
         if len(self._files) < self._shed_at:
             return
         still_open = self._sift_and_find_open()

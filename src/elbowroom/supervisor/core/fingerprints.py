@@ -8,7 +8,7 @@ _pack = struct.Struct("q").pack
 
 
 class Fingerprints:
-    """A file is known by its device, inode and time of birth. Without the last, a later file could pass for it."""
+    """A set of files by device, inode and time of birth. Without the last, a later file could pass for one."""
 
     def __init__(self) -> None:
         self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)

@@ -11,7 +11,7 @@ from elbowroom.supervisor.core.server import Client
 
 
 class HoldState(Enum):
-    """docs/internals/architecture.md has the diagram."""
+    """How far the search for room has come. docs/internals/architecture.md has the diagram."""
 
     NEW = auto()  # the remedies have not been asked yet, or the user has just allowed another
     TRYING = auto()  # they are looking for room, and the call outlasts its deadline to hear from them
@@ -33,7 +33,7 @@ _NEXT_STATES = {
 
 
 class HeldCall:
-    """`Holds` moves it from state to state, on the service thread. The other methods are for any thread."""
+    """A call that waits. `Holds` changes its state on the service thread; the other methods are for any thread."""
 
     def __init__(
         self, client: Client, request: requests.Request, on_finished: Callable[["HeldCall", bool], None]

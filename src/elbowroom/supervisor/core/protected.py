@@ -31,7 +31,7 @@ def has_database_journal(path: str) -> bool:
 
 
 class ProtectedPlaces:
-    """Remembers its answers, so make a new one for each round of remedies."""
+    """Tells which protected place a path is in. It remembers its answers, so each round of remedies needs its own."""
 
     def __init__(self, job_pids: Callable[[], Iterable[int]] = tuple) -> None:
         self._job_pids = job_pids

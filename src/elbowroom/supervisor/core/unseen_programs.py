@@ -10,6 +10,8 @@ _LEAST_PRUNED = 256
 
 
 class UnseenPrograms:
+    """Keeps the unseen programs that may still be running. Any thread may ask."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._started: dict[int, str] = {}  # by pid
@@ -29,7 +31,7 @@ class UnseenPrograms:
         return name
 
     def running_beside(self, writer: int) -> str | None:
-        """One that is still running. A launcher that the process `writer` runs under, such as uv, only waits for it."""
+        """The name of one that is still running. A launcher above the process `writer`, such as uv, only waits."""
         with self._lock:
             ancestor = writer
             while self._started and ancestor:

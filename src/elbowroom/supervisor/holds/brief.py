@@ -18,7 +18,7 @@ _MOST_REFUSED = 10_000
 
 
 class BriefWaits:
-    """Service thread only."""
+    """Shares out a tenth of the job's running time among the calls that wait briefly. Service thread only."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -28,12 +28,12 @@ class BriefWaits:
         self.restart()
 
     def restart(self) -> None:
-        """A notebook's cell is a job of its own: the kernel may have been idle for hours."""
+        """Counts anew. A notebook's cell is a job of its own, since the kernel may have been idle for hours."""
         self._counted_at = time.monotonic()
         self._running_s = self._waited_s = 0.0
 
     def count_time(self, waiting: Collection[HeldCall]) -> None:
-        """To be called whenever a hold begins or ends."""
+        """Counts the time since the last call as run or as waited. It is due whenever a hold begins or ends."""
         self._catch_up()
         self._is_held = bool(waiting)
         self._is_held_briefly = any(hold.brief_until is not None for hold in waiting)
@@ -57,7 +57,7 @@ class BriefWaits:
         return hold.began + left_s
 
     def note_refused(self, hold: HeldCall) -> None:
-        """It does not wait again, which leaves the time to a call whose error the job has yet to survive."""
+        """Keeps the file from waiting again, which leaves the time to a call whose error the job has yet to survive."""
         if len(self._refused) < _MOST_REFUSED:
             self._refused.add(self._subject(hold))
 

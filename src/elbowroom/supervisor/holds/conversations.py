@@ -9,6 +9,8 @@ from elbowroom.supervisor.holds.holds import Holds
 
 
 class Conversations:
+    """Keeps the held call of each connection, and passes its requests to the service thread."""
+
     def __init__(self, loop: Loop, holds: Holds) -> None:
         self._loop = loop
         self._holds = holds

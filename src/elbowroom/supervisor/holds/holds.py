@@ -150,7 +150,7 @@ class Holds(Part):
         )
 
     def _record_short(self, record: HoldRecord | FailureRecord, *, essential: bool = False) -> None:
-        """With what a notification, `status` and the verdict need to advise and to blame truly."""
+        """Records a hold or failure, with what a notification, `status` and the verdict need to advise and blame."""
         record["can_spill"] = any(self.run.loop.each(lambda part: part.can_spill(record)))
         record["unseen"] = self.run.unseen_writes
         self.run.record(record, essential=essential)
@@ -205,7 +205,7 @@ class Holds(Part):
             self.run.say(*notice, *(f"  {line}" for line in advice))
 
     def _series(self) -> list[Series]:
-        """Asked through the loop, so that a fault in the recognition of saves is not taken for one of this part."""
+        """The run's series. The loop asks for them, so that a fault in their recognition is not blamed on this part."""
         saves = self._saves
         answers = self.run.loop.each(lambda part: saves.series() if saves and part is saves else [])
         return [series for answer in answers for series in answer]
@@ -339,7 +339,7 @@ class Holds(Part):
         return None
 
     def _largest_files(self) -> list[str]:
-        """On the mounts where calls wait, or else on all that the run has written to."""
+        """Lists the largest files on the mounts where calls wait, or else on all that the run has written to."""
         from elbowroom.supervisor.holds.largest import largest_closed_lines
 
         self.run.loop.catch_up()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Share(NamedTuple):
-    """Of what a run has written."""
+    """A series or a group of files, as its share of what a run has written."""
 
     size_bytes: int
     pattern: str
@@ -27,8 +27,8 @@ def shares(files: Sequence[WrittenFile], all_series: Sequence[Series], limit: in
     left = {file.path: file for file in files if file.disk_bytes}
     found = []
     for series in all_series:
-        if any(member.roots != (member.files[0].path,) for member in series.members if member.files):
-            saves = [[left.pop(seen.path) for seen in member.files if seen.path in left] for member in series.members]
+        if any(save.roots != (save.files[0].path,) for save in series.members if save.files):
+            saves = [[left.pop(seen.path) for seen in save.files if seen.path in left] for save in series.members]
             if here := [sum(file.disk_bytes for file in save) for save in saves if save]:
                 found.append(Share(sum(here), series.pattern, counted(len(here), "checkpoint")))
     groups = group_files(left.values(), limit)
@@ -42,19 +42,19 @@ def rest_of_save_bytes(path: str, all_series: Sequence[Series], saved_bytes: Map
     `saved_bytes` has each series' latest save, which may since have been overwritten or deleted.
     """
     for series in all_series:
-        current = next((member for member in series.members if _is_part_of(path, member)), None)
+        current = next((save for save in series.members if _is_part_of(path, save)), None)
         if current or _would_join(path, series):
-            earlier = [member.size_bytes for member in series.members if member.is_whole and member is not current]
+            earlier = [save.size_bytes for save in series.members if save.is_whole and save is not current]
             whole_bytes = earlier[-1] if earlier else saved_bytes.get(series.pattern, 0)
             return max(0, whole_bytes - (current.size_bytes if current else 0))
     return 0
 
 
-def _is_part_of(path: str, member: Checkpoint) -> bool:
-    return any(is_within(path, root) for root in member.roots)
+def _is_part_of(path: str, save: Checkpoint) -> bool:
+    return any(is_within(path, root) for root in save.roots)
 
 
 def _would_join(path: str, series: Series) -> bool:
-    """A save that is held at its mkdir, or at a small first file, is no member yet."""
+    """A save that is held at its mkdir, or at a small first file, is in no series yet."""
     pattern = "[^/]+".join(map(re.escape, series.pattern.split("*")))
     return re.match(f"{pattern}(/|$)", path) is not None

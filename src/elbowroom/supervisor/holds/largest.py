@@ -26,6 +26,8 @@ _FEW = 3  # namesakes that are listed one by one, since each may be another stag
 
 
 class Entry(NamedTuple):
+    """One row of the list: a file, or several that belong together."""
+
     name: str  # a path, a pattern, or a folder with a closing slash
     files: list[WrittenFile]
 
@@ -74,8 +76,8 @@ def _saves_in_folders(
     rest = {file.path: file for file in files}
     entries = []
     for series in all_series:
-        if any(len(member.files) > 1 for member in series.members):
-            paths = [seen.path for member in series.members for seen in member.files]
+        if any(len(checkpoint.files) > 1 for checkpoint in series.members):
+            paths = [seen.path for checkpoint in series.members for seen in checkpoint.files]
             if here := [rest.pop(path) for path in paths if path in rest]:
                 entries.append(Entry(series.pattern, here))
     return entries, list(rest.values())

@@ -26,7 +26,7 @@ _DATA_SUFFIXES = _BULK_SUFFIXES | words.GENERAL_SUFFIXES | words.RESULT_SUFFIXES
 
 
 class Outputs:
-    """For one mount."""
+    """Judges the files that the run writes on one mount."""
 
     def __init__(self, run: Run, mount: str) -> None:
         self._run = run

@@ -28,7 +28,7 @@ _RECORD_ANYWAY_S = 300.0
 
 
 class Disks(Part):
-    """`sample` may be called from any thread."""
+    """Records the room on each mount, and the run's share of it. Any thread may call `sample`."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -80,7 +80,7 @@ class Disks(Part):
         return self.latest[point]
 
     def best_sample(self, point: str, *, fresh_quota: bool = False) -> DiskSample:
-        """For what has to be said even if the mount does not answer just now; then its size is given as 0."""
+        """As `sample`, for what has to be said even if the mount does not answer; its size is then given as 0."""
         for _ in range(2):  # NFS renews a stale handle at the first error
             with contextlib.suppress(OSError):
                 return self.sample(point, fresh_quota=fresh_quota)
@@ -108,7 +108,7 @@ class Disks(Part):
         return sample
 
     def _unlisted_bytes(self, point: str) -> int:
-        """In open files that no event has named: nameless ones, an inherited stdout, an unseen program's."""
+        """The bytes in open files that no event has named: nameless ones, an inherited stdout, an unseen program's."""
         files = [
             file
             for pid in self.run.processes.pids()
@@ -134,7 +134,7 @@ class Disks(Part):
         return min(_SLOWEST_SAMPLE_S, max(_SAMPLE_S, cost_s * _REST_FACTOR))
 
     def _spacing_s(self) -> float:
-        """Records thin out as the run ages, which spreads the journal's ration evenly."""
+        """Records thin out as the run ages, which spreads the journal's budget evenly."""
         return min(_RECORD_ANYWAY_S, max(0.2, self.run.age_s / 300))
 
     def _sample_all(self, now: float, *, last: bool = False) -> None:

@@ -37,10 +37,10 @@ class ExpectedSizes(Part):
                 self._opened_as.popitem(last=False)
 
     def on_record(self, record: Record) -> None:
-        if record["k"] != "save" or not (member := self._saves.recorded_member(record)):
+        if record["k"] != "save" or not (checkpoint := self._saves.recorded_checkpoint(record)):
             return
         smallest: dict[int, int] = {}  # shards differ only in their digits
-        for file in filter(None, (self._run.files.get(seen.path) for seen in member.files)):
+        for file in filter(None, (self._run.files.get(seen.path) for seen in checkpoint.files)):
             digest = shape_digest(self._opened_as.get(file.inode, file.path))
             size = min(file.size, file.disk_bytes or file.size)
             smallest[digest] = min(size, smallest.get(digest, size))

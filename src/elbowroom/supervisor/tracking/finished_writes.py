@@ -92,7 +92,7 @@ class FinishedWrites:
         )
 
     def look_inside(self, file: WrittenFile) -> bool:
-        """For a save whose name leaves a doubt. Whether this has shown something new."""
+        """Reads the contents of a save whose name leaves a doubt. Returns whether that has shown something new."""
         closing = self._closed.get(file)
         if not closing or closing.contents is not None:
             return False
@@ -128,7 +128,7 @@ class FinishedWrites:
             closing.is_doubtful = False
 
     def job_failed(self, since: float, *, was_interrupted: bool) -> None:
-        """An exception closes the file that it interrupts, and torch.save even ends it like a whole one."""
+        """Doubts each writer's last file, since an exception closes it and torch.save even ends it like a whole one."""
         if self._closed:
             last_opened_at = {file.pid: file.opened_at for file in sorted(self._closed, key=lambda f: f.opened_at)}
             for file, closing in self._closed.items():
@@ -138,7 +138,7 @@ class FinishedWrites:
 
 
 def _open_for_writing(pid: int) -> list[OpenFile] | None:
-    """None when the process has ended."""
+    """The files that the process has open for writing; None when it has ended."""
     found = [each for each in open_files(pid) if each.is_for_writing()]
     # A dying process loses its memory, and with it its command line, before its descriptors.
     with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.core.files import FileTable, WrittenFile
 
 
-def files_of(member: Checkpoint, table: FileTable) -> list[WrittenFile]:
-    return [file for seen in member.files if (file := table.get(seen.path))]
+def files_of(checkpoint: Checkpoint, table: FileTable) -> list[WrittenFile]:
+    return [file for seen in checkpoint.files if (file := table.get(seen.path))]
 
 
 def gone_back_to(series: Series, table: FileTable) -> list[Checkpoint]:
@@ -20,16 +20,16 @@ def gone_back_to(series: Series, table: FileTable) -> list[Checkpoint]:
     That leaves out a saver's own reads, a check of what was just written, and a copy to a `last` name. Before its first
     save a job may also look into all that are there, and load one of them: that is a resume.
     """
-    files = [files_of(member, table) for member in series.members]
+    files = [files_of(checkpoint, table) for checkpoint in series.members]
     first_save_at = min((file.opened_at for inside in files for file in inside if file.pid), default=math.inf)
     later, loaded = [], []
     outdated_at = math.inf
-    for member, inside in reversed(list(zip(series.members, files, strict=True))):
+    for checkpoint, inside in reversed(list(zip(series.members, files, strict=True))):
         if reads := [file for file in inside if file.read_at > outdated_at]:
             if any(file.read_at > first_save_at for file in reads):
-                later.append(member)
-            elif any(file.size * 10 >= member.size_bytes for file in reads):
-                loaded.append(member)
-        if member.is_whole and inside:
+                later.append(checkpoint)
+            elif any(file.size * 10 >= checkpoint.size_bytes for file in reads):
+                loaded.append(checkpoint)
+        if checkpoint.is_whole and inside:
             outdated_at = min(outdated_at, max(file.opened_at for file in inside))
     return later + (loaded if len(loaded) > 1 else [])

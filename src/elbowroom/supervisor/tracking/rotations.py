@@ -17,7 +17,7 @@ _MOST_SERIES = 1000
 
 
 class Rotations:
-    """Goes by events, since a save may come and go between two looks at the series."""
+    """Remembers the job's latest deletions from its events, since a save may come and go between two polls."""
 
     def __init__(self) -> None:
         self._removed: dict[tuple[str, str], dict[tuple[int, ...], float]] = {}  # when, by folder, key and step
@@ -39,15 +39,15 @@ class Rotations:
             return True
         if not self._removed:
             return False
-        names = {member.path: read_name(os.path.basename(member.path)) for member in series.members}
+        names = {checkpoint.path: read_name(os.path.basename(checkpoint.path)) for checkpoint in series.members}
         present = {name.step for name in names.values()}
         times = [
             removed_at
-            for member in own
+            for checkpoint in own
             for step, removed_at in self._removed.get(
-                (os.path.dirname(member.path), names[member.path].key), {}
+                (os.path.dirname(checkpoint.path), names[checkpoint.path].key), {}
             ).items()
-            if step not in present and step > names[member.path].step and member.written_at <= removed_at
+            if step not in present and step > names[checkpoint.path].step and checkpoint.written_at <= removed_at
         ]
         # Until the next save, it may be in the middle of deleting several.
         if times and own[-1].written_at > min(times):

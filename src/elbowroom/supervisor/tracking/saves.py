@@ -76,7 +76,7 @@ class Saves(Part):
         self._recorded: dict[str, _Recorded] = {}
         self._newest_roots: tuple[str, ...] = ()
         self._journal_names_one = False
-        self._left_at: dict[str, float] = {}  # when the job removed each path of a recorded member; 0 if it has not
+        self._left_at: dict[str, float] = {}  # when the job removed each path of a recorded checkpoint; 0 if it has not
         self._rest_until = 0.0
         self._is_prompted = False  # an event has brought the next tick forward
         self._thinned: set[str] = set()  # the paths of members
@@ -175,21 +175,21 @@ class Saves(Part):
         """Where names leave a doubt, the oldest files may settle it. Whether one has shown something new."""
         from elbowroom.checkpoints.signs import in_doubt
 
-        files = [file for member in in_doubt(found) for file in files_of(member, self.run.files)[:1]]
+        files = [file for checkpoint in in_doubt(found) for file in files_of(checkpoint, self.run.files)[:1]]
         return sum(map(self._writes().look_inside, files[:_LOOKED_INTO])) > 0
 
     def _as_the_run_knows(self, series: Series) -> Series:
-        """With what no name or size shows: how the weights move, what `--thin` has done, and how the job rotates."""
+        """Adds what no name or size shows: how the weights move, what `--thin` has done, and how the job rotates."""
         from dataclasses import replace
 
         series = self._drift.settled(series)
         members = tuple(replace(m, is_whole=False) if m.path in self._thinned else m for m in series.members)
-        own = [member for member in members if member.is_the_jobs]
+        own = [checkpoint for checkpoint in members if checkpoint.is_the_jobs]
         by_job = series.is_certain and self._rotations.is_out_of_order(series, own)
         return replace(series, members=members, is_ranked=series.is_ranked or by_job, is_ranked_by_job=by_job)
 
     def _without_foreign(self, all_series: list[Series]) -> list[Series]:
-        """The journal tells of this run's saves, not of those that `--checkpoints` has only named."""
+        """Leaves out the saves that `--checkpoints` has only named, since the journal tells of this run's."""
         from dataclasses import replace
 
         found = []
@@ -202,8 +202,8 @@ class Saves(Part):
         return [series for series in found if series.members]
 
     def _set_aside_data(self, candidates: list[WrittenFile], settled_before: float) -> None:
-        """Thousands of cached tensors have to be turned down once, not at every look."""
-        used = {file.path for series in self._series for member in series.members for file in member.files}
+        """Drops the candidates that are in no series, so that thousands of cached tensors are turned down only once."""
+        used = {file.path for series in self._series for checkpoint in series.members for file in checkpoint.files}
         unused = [file for file in candidates if file.path not in used and file.changed_at < settled_before]
         if len(unused) > _MOST_UNPLACED:
             self._sorted |= {file: (file.path, False) for file in unused}
@@ -290,27 +290,22 @@ class Saves(Part):
         if path != self.newest or (last and path):
             self.newest = path
             was_written = self.run.record({"k": "checkpoint", "path": path}, essential=last)
-            if self._journal_names_one and not was_written:  # the ration is spent; a stale path is worse than none
+            if self._journal_names_one and not was_written:  # the budget is spent; a stale path is worse than none
                 self.run.record({"k": "checkpoint", "path": None}, essential=True)
             self._journal_names_one = was_written and path is not None
 
     def _unrecorded(self, series: Series) -> list[Checkpoint]:
         recorded = self._recorded[series.pattern].members if series.pattern in self._recorded else {}
-        return [
-            member
-            for member in series.members
-            if member.is_whole
-            and (member.step not in recorded or (not member.step and member.written_at > recorded[()].written_at))
-        ]
+        return [save for save in series.members if save.is_whole and _is_news(save, recorded.get(save.step))]
 
     def _record_changes(self, all_series: list[Series]) -> None:
-        """In the order in which they happened: a job that deletes before it saves needs room for one save less."""
+        """Records saves and drops in their order, since a job that deletes before it saves needs less room."""
         changes = sorted([*self._drops(all_series), *self._new_saves(all_series)], key=lambda change: change[0])
         if not changes:
             return
         self.run.files.refresh()
-        members = (member for series in self._published for member in series.members)
-        files = SavedFiles(file for member in members for file in files_of(member, self.run.files))
+        members = (checkpoint for series in self._published for checkpoint in series.members)
+        files = SavedFiles(file for checkpoint in members for file in files_of(checkpoint, self.run.files))
         for position, (_, apply) in enumerate(changes):
             record = apply()
             if position >= len(changes) - _RECORDED_AT_ONCE:
@@ -322,11 +317,11 @@ class Saves(Part):
         return [save for recorded in self._recorded.values() for save in recorded.members.values()]
 
     def _drops(self, all_series: list[Series]) -> Iterator[_Change]:
-        present = {series.pattern: {member.step for member in series.members} for series in all_series}
+        present = {series.pattern: {checkpoint.step for checkpoint in series.members} for series in all_series}
         for pattern, recorded in self._recorded.items():
             gone = [m for step, m in recorded.members.items() if step and step not in present.get(pattern, ())]
             if gone:
-                times = [self._left_at.get(path, 0.0) for member in gone for path in _paths(member)]
+                times = [self._left_at.get(path, 0.0) for checkpoint in gone for path in _paths(checkpoint)]
                 yield max(times) or math.inf, partial(self._count_drop, pattern, gone, any(times))
 
     def _new_saves(self, all_series: list[Series]) -> Iterator[_Change]:
@@ -336,14 +331,14 @@ class Saves(Part):
                 known |= {m.step: m for m in series.members if m.is_whole and m.step in known}
             unrecorded = self._unrecorded(series)
             certain = bool(unrecorded) and self._may_be_pruned(series)  # once, since it goes through all members
-            for member in unrecorded:
-                largest = max(files_of(member, self.run.files), key=attrgetter("size"), default=None)
+            for checkpoint in unrecorded:
+                largest = max(files_of(checkpoint, self.run.files), key=attrgetter("size"), default=None)
                 if largest:
-                    yield largest.opened_at, partial(self._count_save, member, series, largest, certain)
+                    yield largest.opened_at, partial(self._count_save, checkpoint, series, largest, certain)
 
     def _count_drop(self, pattern: str, gone: list[Checkpoint], by_job: bool) -> DropRecord:
         recorded = self._recorded[pattern]
-        size_bytes = sum(recorded.members.pop(member.step).size_bytes for member in gone)
+        size_bytes = sum(recorded.members.pop(checkpoint.step).size_bytes for checkpoint in gone)
         return {
             "k": "drop",
             "mount": recorded.mount,
@@ -353,34 +348,34 @@ class Saves(Part):
             "by": "job" if by_job else "keep" if self.run.options.keep else "other",
         }
 
-    def _count_save(self, member: Checkpoint, series: Series, file: WrittenFile, certain: bool) -> SaveRecord:
+    def _count_save(self, checkpoint: Checkpoint, series: Series, file: WrittenFile, certain: bool) -> SaveRecord:
         recorded = self._recorded.setdefault(series.pattern, _Recorded(file.mount))
-        is_staged = not member.step and recorded.file not in (None, file)
+        is_staged = not checkpoint.step and recorded.file not in (None, file)
         recorded.count, recorded.file = recorded.count + 1, file
-        recorded.members[member.step] = member
+        recorded.members[checkpoint.step] = checkpoint
         return {
             "k": "save",
             "mount": file.mount,
             "series": series.pattern,
-            "path": member.path,
-            "roots": list(member.roots) if 1 < len(member.roots) <= _LISTED_ROOTS else None,
-            "step": list(member.step),
+            "path": checkpoint.path,
+            "roots": list(checkpoint.roots) if 1 < len(checkpoint.roots) <= _LISTED_ROOTS else None,
+            "step": list(checkpoint.step),
             "number": recorded.count,
-            "saved_at": round(member.written_at, 3),
-            "bytes": member.size_bytes,
-            "files": len(member.files),
+            "saved_at": round(checkpoint.written_at, 3),
+            "bytes": checkpoint.size_bytes,
+            "files": len(checkpoint.files),
             "kept": len(recorded.members),
             "staged": is_staged,
             "certain": certain,
         }
 
-    def recorded_member(self, record: SaveRecord) -> Checkpoint | None:
+    def recorded_checkpoint(self, record: SaveRecord) -> Checkpoint | None:
         self.run.loop.assert_here()
         recorded = self._recorded.get(record["series"])
         return recorded.members.get(tuple(record["step"])) if recorded else None
 
     def _may_be_pruned(self, series: Series) -> bool:
-        """As far as can be told without the disk. `elbowroom plan` goes by it when it speaks of `--keep`."""
+        """Whether `--keep` could apply, as far as can be told without the disk. `elbowroom plan` goes by it."""
         from elbowroom.checkpoints.retention import against_pattern
 
         is_followed = self.run.events_are_complete and not gone_back_to(series, self.run.files)
@@ -405,6 +400,11 @@ class Saves(Part):
         }
 
 
+def _is_news(save: Checkpoint, recorded: Checkpoint | None) -> bool:
+    """A save without a number is a new one each time that it is written."""
+    return not recorded or (not save.step and save.written_at > recorded.written_at)
+
+
 def _is_numbered_anew(link: Event) -> bool:
     from elbowroom.checkpoints.names import read_name
 
@@ -412,5 +412,5 @@ def _is_numbered_anew(link: Event) -> bool:
     return bool(new.numbers) and (not old.numbers or bool(old.words & {"tmp", "temp"}))
 
 
-def _paths(member: Checkpoint) -> list[str]:
-    return [*member.roots, *(file.path for file in member.files)]
+def _paths(checkpoint: Checkpoint) -> list[str]:
+    return [*checkpoint.roots, *(file.path for file in checkpoint.files)]
