@@ -52,34 +52,39 @@ def run(args: argparse.Namespace) -> int:
     allows = bool(args.spill or args.checkpoints or args.keep is not None or args.thin is not None)
     if args.give_up and allows:
         raise UsageError(_CHOICES)
-    if not (args.give_up or allows):
-        return _show(args.run)
+    if args.give_up:
+        return _give_up(args.run)
+    return _allow(args) if allows else _show(args.run)
+
+
+def _give_up(reference: str | None) -> int:
+    stored = _live_run(reference)
+    request: GiveUpMessage = {"type": "give_up", "reason": give_up_reasons.ROOM_COMMAND}
+    held = sum(reply["held"] for reply in _ask(stored, RunClient(stored.paths), request))
+    print(f"run {stored.id}: " + (f"gave up on {counted(held, 'held call')}" if held else "nothing is being held"))
+    return 0
+
+
+def _allow(args: argparse.Namespace) -> int:
     spill = [parse_spill(folder) for folder in args.spill]
     keep = None if args.keep is None else parse_keep(args.keep)
     thin = None if args.thin is None else parse_keep(args.thin, "--thin")
     globs = [parse_glob(pattern) for pattern in args.checkpoints]
     stored = _live_run(args.run)
     client = RunClient(stored.paths)
-    if args.give_up:
-        request: GiveUpMessage = {"type": "give_up", "reason": give_up_reasons.ROOM_COMMAND}
-        held = sum(reply["held"] for reply in _ask(stored, client, request))
-        print(f"run {stored.id}: " + (f"gave up on {counted(held, 'held call')}" if held else "nothing is being held"))
-        return 0
-    from elbowroom.fileops.spill_store import check_spill_folder
-
     if client.near:  # the others try the folders themselves, where they are
         _ask(stored, RunClient(client.near), {"type": "room"})  # so that no folder is made for a run that refuses
-        for folder in spill:
-            check_spill_folder(folder)
-        _warn_of_short_lived(spill)
+        _check_spill_folders(spill)
     may_grow = bool(client.far or stored.name or len(stored.paths) > 1)
     message: RoomMessage = {"type": "room", "spill": spill, "keep": keep, "thin": thin, "checkpoints": globs}
     replies = _ask(stored, client, message, lasting=may_grow)
     if globs:
         print(printable(f"run {stored.id} now takes {' and '.join(globs)} for its checkpoints"), flush=True)
     allowed = [f"spill to {folder}" for folder in spill]
-    allowed += [f"delete the optimizer state of all but the newest {thin}"] if thin else []
-    allowed += [f"delete down to the newest {keep}"] if keep else []
+    if thin:
+        allowed.append(f"delete the optimizer state of all but the newest {thin}")
+    if keep:
+        allowed.append(f"delete down to the newest {keep}")
     if allowed:
         print(printable(f"run {stored.id} may now {' and '.join(allowed)} when room runs out"), flush=True)
     return _watch(client) if any(reply["held"] for reply in replies) else 0
@@ -154,18 +159,17 @@ def _ask(
 
 def _nodes(client: RunClient, paths: list[Path]) -> str:
     nodes = sorted({str(client.starts[path].get("node")) for path in paths})
-    return ", ".join(nodes[:_NAMED_NODES]) + (
-        f" and {len(nodes) - _NAMED_NODES:,} more" if nodes[_NAMED_NODES:] else ""
-    )
+    more = f" and {len(nodes) - _NAMED_NODES:,} more" if len(nodes) > _NAMED_NODES else ""
+    return ", ".join(nodes[:_NAMED_NODES]) + more
 
 
-def _warn_of_short_lived(folders: list[str]) -> None:
-    from elbowroom.limits.mounts import mount_of, read_mounts
-    from elbowroom.limits.platform import detect_platform, short_lived
+def _check_spill_folders(folders: list[str]) -> None:
+    from elbowroom.fileops.spill_store import check_spill_folder, why_short_lived
 
-    for folder in map(os.path.realpath, folders):
-        if reason := short_lived(folder, mount_of(folder, read_mounts()), detect_platform()):
-            print(printable(f"warning: {folder} may not last: {reason}"))
+    for folder in folders:
+        check_spill_folder(folder)
+        if reason := why_short_lived(folder):
+            print(printable(f"warning: {os.path.realpath(folder)} may not last: {reason}"))
 
 
 def _watch(client: RunClient) -> int:

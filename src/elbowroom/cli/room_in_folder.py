@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from elbowroom.cli.progress import progress_bar
 from elbowroom.errors import ElbowroomError, UsageError
-from elbowroom.fileops.spill_store import check_spill_folder
+from elbowroom.fileops.spill_store import check_spill_folder, why_short_lived
 from elbowroom.inventory.advice import left_behind, resuming, room_in
 from elbowroom.inventory.carry_out import Executor
 from elbowroom.inventory.listing import Inventory, take_inventory
@@ -16,10 +16,9 @@ from elbowroom.inventory.plan import FolderPlan, Planner, Step
 from elbowroom.inventory.users import users_in
 from elbowroom.libc import leave_outer_guard
 from elbowroom.limits.mounts import mount_of, read_mounts
-from elbowroom.limits.platform import detect_platform, short_lived
 from elbowroom.limits.quota import nearest_folder
 from elbowroom.limits.suggest import spill_obstacle, writable_bytes
-from elbowroom.supervisor.options import parse_glob, parse_keep
+from elbowroom.supervisor.options import parse_glob, parse_keep, parse_spill
 from elbowroom.text import counted, printable
 from elbowroom.units import format_size
 
@@ -27,12 +26,11 @@ from elbowroom.units import format_size
 def run(args: argparse.Namespace) -> int:
     if args.keep is None and args.thin is None and not args.spill:
         raise UsageError("say how to make room in the folder: --thin N, --keep N or --spill DIR")
-    if "" in args.spill:
-        raise UsageError("the spill folder is an empty string; is a variable unset?")
+    args.spill = [os.path.realpath(parse_spill(folder)) for folder in args.spill]
     leave_outer_guard()
     inventory, plan = _planned(args)
     for folder in sorted({step.spill_folder for step in plan.steps} - {""}):
-        if reason := short_lived(folder, mount_of(folder, read_mounts()), detect_platform()):
+        if reason := why_short_lived(folder):
             print(printable(f"warning: {folder} may not last: {reason}"))
     for line in _lines(inventory, plan):
         print(printable(line), flush=True)
@@ -61,10 +59,10 @@ def _planned(args: argparse.Namespace) -> tuple[Inventory, FolderPlan]:
     return inventory, planner.plan(keep=keep, thin=thin, spill_room=_spill_room(inventory, args.spill))
 
 
-def _spill_room(inventory: Inventory, given: list[str]) -> dict[str, int]:
+def _spill_room(inventory: Inventory, folders: list[str]) -> dict[str, int]:
     """Makes no folder, since the user has yet to agree."""
     room = {}
-    for folder in (os.path.realpath(os.path.expanduser(folder)) for folder in given):
+    for folder in folders:
         if os.path.lexists(folder):
             check_spill_folder(folder)
         existing, away = nearest_folder(folder), mount_of(folder, read_mounts())

@@ -19,7 +19,8 @@ from elbowroom.fileops.copying import sync_path
 from elbowroom.fileops.manifest import MANIFEST, BucketManifest, Manifest
 from elbowroom.fileops.swap import NO_ROOM, SPARE_PREFIX, spare_name
 from elbowroom.libc import born_ns
-from elbowroom.limits.mounts import bare_mount_point
+from elbowroom.limits.mounts import bare_mount_point, mount_of, read_mounts
+from elbowroom.limits.platform import detect_platform, short_lived
 
 FORMAT = 1
 PREFIX = "elbowroom-"
@@ -301,6 +302,12 @@ def check_spill_folder(folder: str) -> None:
         if error.errno not in NO_ROOM or not os.path.isdir(folder):
             reason = "it is not a folder" if error.errno == errno.EEXIST else error.strerror
             raise UsageError(f"cannot write to the spill folder {folder}: {reason}") from None
+
+
+def why_short_lived(folder: str, platform: str | None = None) -> str | None:
+    """Why what is spilled to a folder may not outlast the job, the session or the machine."""
+    real_path = os.path.realpath(folder)
+    return short_lived(real_path, mount_of(real_path, read_mounts()), platform or detect_platform())
 
 
 def store_of(target: str) -> str | None:

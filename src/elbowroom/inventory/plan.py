@@ -4,6 +4,7 @@ import os
 import shlex
 import stat
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -80,15 +81,22 @@ class Planner(Situation):
         self._plan.steps.sort(key=lambda step: step.action == "spill")  # a symlink needs room too
         return self._plan
 
-    def _plan_series(self, inspected: InspectedSeries, counts: dict[Action, int], room: dict[str, int]) -> None:
-        spared, cuts = self._plan.spared, {}
+    def _cuts(self, inspected: InspectedSeries, counts: dict[Action, int]) -> dict[str, Cut]:
+        """The last cut that is allowed of each save, by its path. The reasons against the others go into the plan."""
+        cuts: dict[str, Cut] = {}
         for action, count in counts.items():
-            for outcome in retention.plan(inspected, action, count, self) if count and inspected.saves[1:] else ():
+            if not count or len(inspected.saves) < 2:
+                continue
+            for outcome in retention.plan(inspected, action, count, self):
                 if isinstance(outcome, Cut):
                     cuts[outcome.save.path] = outcome
-                    spared.pop(outcome.save.path, None)
+                    self._plan.spared.pop(outcome.save.path, None)
                 else:
-                    spared[outcome.path] = outcome.reason
+                    self._plan.spared[outcome.path] = outcome.reason
+        return cuts
+
+    def _plan_series(self, inspected: InspectedSeries, counts: dict[Action, int], room: dict[str, int]) -> None:
+        spared, cuts = self._plan.spared, self._cuts(inspected, counts)
         for save in inspected.saves:
             cut, found = cuts.get(save.path), inspected.found(save)
             is_waste = cut and found.state == "broken"
@@ -123,13 +131,16 @@ class Planner(Situation):
         return cut._replace(tree=list_tree(cut.roots))
 
     def against_files(self, cut: Cut) -> str | None:
-        return next(filter(None, (self._against_touching(*item) for item in cut.tree.items())), None)
+        return self._against_tree(cut.tree)
 
     def may_be_unfinished(self, cut: Cut) -> bool:
         if time.time() - cut.save.written_at > _QUIET_S:
             return False
         could_finish = cut.save.size_bytes + self._free_bytes >= cut.staying[0].size_bytes
         return self._inventory.mount.is_remote or (could_finish and cut.save is cut.inspected.saves[-1])
+
+    def _against_tree(self, tree: Mapping[str, os.stat_result]) -> str | None:
+        return next(filter(None, (self._against_touching(*item) for item in tree.items())), None)
 
     def _against_touching(self, path: str, status: os.stat_result) -> str | None:
         folder, name = os.path.split(path)
@@ -188,10 +199,11 @@ class Planner(Situation):
         except OSError as error:
             self._plan.spared[owner] = f"it cannot be read ({error.strerror})"
             return False
-        if not (tree := {path: status for path, status in tree.items() if os.path.realpath(path) == path}):
+        tree = {path: status for path, status in tree.items() if os.path.realpath(path) == path}
+        if not tree:
             return True
         need_bytes = sum(map(room_taken, tree.values()))
-        reason = next(filter(None, (self._against_touching(*item) for item in tree.items())), None)
+        reason = self._against_tree(tree)
         if any(map(has_database_journal, tree)):
             reason = "a database and its journal have to stay together"
         folder = next((folder for folder, free in room.items() if need_bytes + _SLACK_BYTES <= free), None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from elbowroom.journal.runs import StoredRun, list_runs
-from elbowroom.limits.procfs import DELETED, PARENT, all_pids, open_files, stat_fields
+from elbowroom.limits.procfs import DELETED, PARENT, OpenFile, all_pids, open_files, stat_fields
 from elbowroom.text import is_within
 
 
@@ -50,17 +50,19 @@ def _paths_of(stored: StoredRun) -> Iterator[str]:
 def _holders() -> Iterator[User]:
     """Not the shell that started this command, nor the rest of its pipeline."""
     ours = _ancestors()
-    our_pipes = {file.target for file in open_files(os.getpid()) if file.fd in (1, 2)}
-    for pid in all_pids():
-        files = [] if pid in ours else list(open_files(pid))
-        if any(file.fd == 0 and file.target.startswith("pipe:") and file.target in our_pipes for file in files):
-            continue
-        for file in files:
-            if file.target.startswith(os.sep) and not file.target.endswith(DELETED):
-                if file.is_for_writing():
-                    yield User(file.target, f"process {pid} is writing {file.target}")
-                else:
-                    yield User(file.target, f"process {pid} has {os.path.basename(file.target)} open", only_reads=True)
+    our_outputs = (file.target for file in open_files(os.getpid()) if file.fd in (1, 2))
+    our_pipes = {target for target in our_outputs if target.startswith("pipe:")}
+    for pid in (pid for pid in all_pids() if pid not in ours):
+        files = list(open_files(pid))
+        if not any(file.fd == 0 and file.target in our_pipes for file in files):
+            named = (file for file in files if file.target.startswith(os.sep) and not file.target.endswith(DELETED))
+            yield from (_as_user(pid, file) for file in named)
+
+
+def _as_user(pid: int, file: OpenFile) -> User:
+    if file.is_for_writing():
+        return User(file.target, f"process {pid} is writing {file.target}")
+    return User(file.target, f"process {pid} has {os.path.basename(file.target)} open", only_reads=True)
 
 
 def _ancestors() -> set[int]:

@@ -1,10 +1,12 @@
 """`explain DIR` and `explain model.pt`: a verdict from what is on the disk."""
 
+import contextlib
 import os
 import shlex
+from functools import partial
 from typing import get_args
 
-from elbowroom.checkpoints import may_be_checkpoint
+from elbowroom.checkpoints import Checkpoint, may_be_checkpoint
 from elbowroom.checkpoints.inspection import State, inspect_save
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.errors import ElbowroomError
@@ -31,40 +33,47 @@ def explain_folder(given: str) -> Verdict | None:
     size = format_size(inventory.size_here(found))
     evidence = [f"{inventory.shown(save.path)}: {found[save].reason}" for save in broken[:_TOLD_SAVES]]
     evidence += [f"{counted(len(found), 'save')} ({tally}), {size} in all", f"{point} has {room}"]
-    fixes = [_sentence(resuming(inventory))] if inventory.resume_from else []
-    fixes += (_going_back(*each) for each in sorted(inventory.kept_copies.items())[:_TOLD_SAVES])
-    ending = next((each for each in inventory.all_series if broken and each.saves[-1] is broken[0]), None)
-    # A failed save may have cleared away its temporary file, so the room is held against a whole save.
-    is_full = ending is not None and room.free_bytes < max(save.size_bytes for save in ending.saves)
+    verdict = partial(Verdict, mount=point, evidence=evidence)
     if not broken:
         summary = f"No save in {inventory.given} {'is seen to be' if 'unknown' in states else 'is'} broken."
-        if inventory.resume_from and room.free_bytes < inventory.resume_from.size_bytes:
+        is_full = inventory.resume_from is not None and room.free_bytes < inventory.resume_from.size_bytes
+        if is_full:
             summary += f" But {point} has no room for another."
-            fixes += [f"Make room: {command}"] if (command := making_room(inventory)) else []
-        return Verdict(cause="none", confidence="likely", mount=point, summary=summary, evidence=evidence, fixes=fixes)
-    path = inventory.shown(broken[0].path)
-    if is_full:
-        fixes += [f"Make room: {command}"] if (command := making_room(inventory)) else []
-        return Verdict(
+        return verdict(cause="none", confidence="likely", summary=summary, fixes=_fixes(inventory, is_full=is_full))
+    latest, shown = broken[0], inventory.shown(broken[0].path)
+    if _was_cut_off_by_room(inventory, latest, room.free_bytes):
+        return verdict(
             cause="quota" if room.is_quota else "disk",
             pattern="checkpoints",
             confidence="likely",
-            mount=point,
-            path=broken[0].path,
-            summary=f"The last save, {path}, is broken, and {point} has no room for a whole one.",
-            evidence=evidence,
-            fixes=fixes,
+            path=latest.path,
+            summary=f"The last save, {shown}, is broken, and {point} has no room for a whole one.",
+            fixes=_fixes(inventory, is_full=True),
             also_possible=["truncated-file"],
         )
-    return Verdict(
+    return verdict(
         cause="truncated-file",
-        confidence="certain" if found[broken[0]].state == "broken" else "unknown",
-        mount=point,
-        path=broken[0].path,
-        summary=f"{path} is broken. The folder does not show why; the log of the job that wrote it may.",
-        evidence=evidence,
-        fixes=fixes,
+        confidence="certain" if found[latest].state == "broken" else "unknown",
+        path=latest.path,
+        summary=f"{shown} is broken. The folder does not show why; the log of the job that wrote it may.",
+        fixes=_fixes(inventory, is_full=False),
     )
+
+
+def _was_cut_off_by_room(inventory: Inventory, broken: Checkpoint, free_bytes: int) -> bool:
+    """Whether it ends its series, and a whole save would not fit. A failed save may have removed its temporary file."""
+    for inspected in inventory.all_series:
+        if inspected.saves[-1] is broken:
+            return free_bytes < max(save.size_bytes for save in inspected.saves)
+    return False
+
+
+def _fixes(inventory: Inventory, *, is_full: bool) -> list[str]:
+    fixes = [_sentence(resuming(inventory))] if inventory.resume_from else []
+    fixes += [_going_back(path, copy) for path, copy in sorted(inventory.kept_copies.items())[:_TOLD_SAVES]]
+    if is_full and (command := making_room(inventory)):
+        fixes.append(f"Make room: {command}")
+    return fixes
 
 
 def explain_save(given: str) -> Verdict:
@@ -103,16 +112,14 @@ def _around(path: str, folder: str) -> Inventory | None:
     """That of the folder that holds the file's series, if it is part of one."""
     if not may_be_checkpoint(path):
         return None
-    try:
+    with contextlib.suppress(ElbowroomError):
         inventory = take_inventory(folder)
-        for inspected in inventory.all_series:
-            for save in inspected.saves:
-                if any(is_within(path, root) for root in save.roots):
-                    if is_within(inventory.folder, save.path):
-                        inventory = take_inventory(os.path.relpath(os.path.dirname(save.path)))
-                    return inventory
-    except ElbowroomError:
-        pass
+        for save in (save for inspected in inventory.all_series for save in inspected.saves):
+            if not any(is_within(path, root) for root in save.roots):
+                continue
+            if is_within(inventory.folder, save.path):  # the folder is one save, and its series lies above
+                return take_inventory(os.path.relpath(os.path.dirname(save.path)))
+            return inventory
     return None
 
 

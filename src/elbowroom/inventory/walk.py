@@ -4,6 +4,7 @@ import os
 import stat
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from elbowroom.checkpoints import SeenFile, may_be_checkpoint
 from elbowroom.checkpoints.globs import Globs
@@ -16,6 +17,8 @@ from elbowroom.units import MIB
 
 @dataclass
 class Walk:
+    """What `walk` found under a folder."""
+
     top: str  # a real path
     candidates: list[SeenFile] = field(default_factory=list)
     numbered_folders: list[str] = field(default_factory=list)
@@ -27,56 +30,89 @@ class Walk:
     unreadable: list[str] = field(default_factory=list)
 
 
+class _Place(NamedTuple):
+    """A file or folder, and how the walk came to it."""
+
+    path: str
+    under: str  # the name of the entry of `top` that it is or lies in
+    is_away: bool  # it is a link or lies behind one, so it takes no room here
+
+
 def walk(top: str, named: Globs) -> Walk:
     """Raises OSError if `top` itself cannot be listed."""
-    found, linked_inodes = Walk(top), set()
-    pending = [(top, "", False)]  # each folder, the entry of `top` that it is under, and whether it is behind a link
-    while pending:
-        folder, under, is_away = pending.pop()
+    walker = _Walker(top, named)
+    for entry in _entries(top):
+        walker.visit(entry, entry.name, is_behind_link=False)
+    while walker.pending:
+        folder = walker.pending.pop()
         try:
-            with os.scandir(folder) as listing:
-                entries = list(listing)
+            entries = _entries(folder.path)
         except OSError:
-            if folder == top:
-                raise
-            found.unreadable.append(folder)
+            walker.found.unreadable.append(folder.path)
             continue
         for entry in entries:
-            try:
-                own = status = entry.stat(follow_symlinks=False)
-            except OSError:
-                found.unreadable.append(entry.path)
-                continue
-            is_link = stat.S_ISLNK(own.st_mode)
-            if is_link:
-                if is_within(target := _first_hop(entry.path), top):
-                    found.links[entry.path] = target
-                if _is_alias(entry.path, top):
-                    continue
-                status = _behind(entry) or own
-            if is_ours(entry.name):
-                found.ours[entry.path] = size_here = _room_under(entry.path)
-                found.bytes_under[under or entry.name] += size_here
-                continue
-            if stat.S_ISDIR(status.st_mode):
-                is_numbered = read_name(entry.name).counts_saves or matches(UNFINISHED_NAMES, entry.name)
-                found.numbered_folders += [entry.path] * is_numbered
-                if not is_link or (is_numbered and not is_away):  # a save that was moved away by hand
-                    pending.append((entry.path, under or entry.name, is_away or is_link))
-                continue
-            if not (is_link or stat.S_ISREG(status.st_mode)):
-                continue
-            is_counted = not (is_link or is_away) and (own.st_dev, own.st_ino) not in linked_inodes
-            if own.st_nlink > 1:
-                linked_inodes.add((own.st_dev, own.st_ino))
-            size_here = room_taken(own) if is_counted else 0
-            found.bytes_under[under or entry.name] += size_here
-            if size_here >= MIB:
-                found.large_files.append(entry.path)
-            if may_be_checkpoint(entry.path) or named.save_holding(entry.path):
-                found.candidates.append(SeenFile(entry.path, status.st_size, status.st_mtime))
-                found.bytes_here[entry.path] = size_here
-    return found
+            walker.visit(entry, folder.under, is_behind_link=folder.is_away)
+    return walker.found
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as listing:
+        return list(listing)
+
+
+class _Walker:
+    """Sorts the entries of a walk into `found`, and the folders that are still to be listed into `pending`."""
+
+    def __init__(self, top: str, named: Globs) -> None:
+        self.found = Walk(top)
+        self.pending: list[_Place] = []
+        self._named = named
+        self._counted_inodes: set[tuple[int, int]] = set()  # of files with hard links
+
+    def visit(self, entry: os.DirEntry[str], under: str, *, is_behind_link: bool) -> None:
+        found, path = self.found, entry.path
+        try:
+            status = entry.stat(follow_symlinks=False)
+        except OSError:
+            found.unreadable.append(path)
+            return
+        is_link = stat.S_ISLNK(status.st_mode)
+        if is_link:
+            if is_within(target := _first_hop(path), found.top):
+                found.links[path] = target
+            if _is_alias(path, found.top):
+                return
+            status = _behind(entry) or status
+        place = _Place(path, under, is_link or is_behind_link)
+        if is_ours(entry.name):
+            found.ours[path] = _room_under(path)
+            found.bytes_under[under] += found.ours[path]
+        elif stat.S_ISDIR(status.st_mode):
+            is_numbered = read_name(entry.name).counts_saves or matches(UNFINISHED_NAMES, entry.name)
+            if is_numbered:
+                found.numbered_folders.append(path)
+            if not is_link or (is_numbered and not is_behind_link):  # a link to a save that was moved away by hand
+                self.pending.append(place)
+        elif is_link or stat.S_ISREG(status.st_mode):
+            self._add_file(place, status)
+
+    def _add_file(self, place: _Place, status: os.stat_result) -> None:
+        found, path = self.found, place.path
+        size_here = 0 if place.is_away else self._count_once(status)
+        found.bytes_under[place.under] += size_here
+        if size_here >= MIB:
+            found.large_files.append(path)
+        if may_be_checkpoint(path) or self._named.save_holding(path):
+            found.candidates.append(SeenFile(path, status.st_size, status.st_mtime))
+            found.bytes_here[path] = size_here
+
+    def _count_once(self, status: os.stat_result) -> int:
+        """The room that a file takes, or 0 for another name of one that was counted."""
+        if status.st_nlink > 1:
+            if (status.st_dev, status.st_ino) in self._counted_inodes:
+                return 0
+            self._counted_inodes.add((status.st_dev, status.st_ino))
+        return room_taken(status)
 
 
 def room_taken(status: os.stat_result) -> int:

@@ -65,35 +65,42 @@ class EarlierAttempts:
         self._version = self._run.files.version
         files = [file for file in self._run.files.all() if file.created and file.mtime_ns and not file.is_foreign]
         self._note_revisits(files)
-        files = list(filter(_is_sound, files))
-        weighty = {os.path.dirname(file.path) for file in files if file.size >= MIB}
+        for folder, entries in self._new_entries(list(filter(_is_sound, files)), is_last=last).items():
+            self._record_folder(folder, entries)
+
+    def _new_entries(self, files: list[WrittenFile], *, is_last: bool) -> dict[str, dict[str, _Entry]]:
+        """What has changed since it was recorded, by folder and name, as far as the budget goes."""
+        with_large_files = {os.path.dirname(file.path) for file in files if file.size >= MIB}
         by_folder: dict[str, dict[str, _Entry]] = {}
         for file in files:
             folder, name = os.path.split(file.path)
             entry = (file.inode, file.size, file.mtime_ns, file.replaced, file in self._revisited)
             before, times = self._recorded.get(file.path, (None, 0))
-            is_minor = folder not in weighty and self._spent_bytes > _BUDGET_BYTES / 4
-            if entry == before or is_minor or (times >= _MOST_REWRITES and file.size < MIB and not last):
+            is_minor = folder not in with_large_files and self._spent_bytes > _BUDGET_BYTES / 4
+            is_log = times >= _MOST_REWRITES and file.size < MIB and not is_last
+            if entry == before or is_minor or is_log:
                 continue
-            if not last and time.time() - file.changed_at < _QUIET_S:
-                self._version = 0
+            if not is_last and time.time() - file.changed_at < _QUIET_S:
+                self._version = 0  # the next call comes back to it
             elif self._spent_bytes <= _BUDGET_BYTES:
                 by_folder.setdefault(folder, {})[name] = entry
                 self._recorded[file.path] = (entry, times + 1)
                 self._spent_bytes += len(name) + _ENTRY_BYTES
-        for folder, entries in by_folder.items():
-            made, above = 0, folder
-            while self._run.files.made_folder(above):
-                made, above = made + 1, os.path.dirname(above)
-            self._spent_bytes += len(folder) + 2 * _ENTRY_BYTES
-            record: CreatedRecord = {
-                "k": "created",
-                "attempt": self._attempt,
-                "folder": folder,
-                "made": made,
-                "files": entries,
-            }
-            self._run.record(record, essential=True)
+        return by_folder
+
+    def _record_folder(self, folder: str, entries: dict[str, _Entry]) -> None:
+        made, above = 0, folder  # how many levels of it the job has made
+        while self._run.files.made_folder(above):
+            made, above = made + 1, os.path.dirname(above)
+        self._spent_bytes += len(folder) + 2 * _ENTRY_BYTES
+        record: CreatedRecord = {
+            "k": "created",
+            "attempt": self._attempt,
+            "folder": folder,
+            "made": made,
+            "files": entries,
+        }
+        self._run.record(record, essential=True)
 
     def _note_revisits(self, files: list[WrittenFile]) -> None:
         """Only those reads tell the next attempt that the job needs its old saves. A resume does not."""
@@ -131,12 +138,7 @@ class EarlierAttempts:
             for record in journal.all("created"):
                 for name, entry in record["files"].items():
                     entries[os.path.join(record["folder"], name)] = (entry, record["made"])
-            self._links.are_complete &= not journal.has_gaps  # a lost line may have told of a link, or of a read
-            for linked in journal.all("linked"):
-                self._links.are_complete &= linked["links"] is not None
-                for path, text in (linked["links"] or {}).items():
-                    self._links.add(path, text)
-                    self._recorded_links.add(path)
+            self._adopt_links(journal)
             for remedy in journal.all("remedy", action="delete"):
                 gone = [root for root in remedy.get("roots", ()) if not os.path.lexists(root)]
                 toolkit().keep.note_deleted(gone, folders={root for root in gone if root not in entries})
@@ -144,11 +146,18 @@ class EarlierAttempts:
             with contextlib.suppress(OSError):
                 self._adopt_file(path, entry, made, toolkit())
 
+    def _adopt_links(self, journal: Journal) -> None:
+        self._links.are_complete &= not journal.has_gaps  # a lost line may have told of a link, or of a read
+        for linked in journal.all("linked"):
+            self._links.are_complete &= linked["links"] is not None
+            for path, text in (linked["links"] or {}).items():
+                self._links.add(path, text)
+                self._recorded_links.add(path)
+
     def _earlier(self, own: Start) -> Iterator[Journal]:
         """One allocation may also run unrelated commands, and those are no attempts of this one."""
-        for path in (
-            path for stored in list_runs() if stored.start.get("slurm_job") == self._job for path in stored.paths
-        ):
+        runs = [stored for stored in list_runs() if stored.start.get("slurm_job") == self._job]
+        for path in (path for stored in runs for path in stored.paths):
             start = read_start(path)
             if path == self._run.journal.path or start.get("seat") != own.get("seat"):
                 continue

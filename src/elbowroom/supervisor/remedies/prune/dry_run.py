@@ -57,7 +57,9 @@ def deleting_commands(
     situation, lines = RunSituation(objections), []
     here = [situation.inspected(series) for series in all_series if is_here(series)]
     for action, counts in _OFFERED_COUNTS.items():
-        for count in () if count_for(action, run.options) else counts:
+        if count_for(action, run.options):
+            continue
+        for count in counts:
             outcomes = (outcome for inspected in here for outcome in plan(inspected, action, count, situation))
             if first := _first_of_enough(outcomes, short_bytes):
                 effect = _EFFECTS[action].format(run.short(first.inspected.series.pattern))

@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from elbowroom.protocol.messages import Message
     from elbowroom.supervisor.remedies.safety.peers import Judge
 
-_TOLD_BY_SAVE = 3
+_TOLD_BY_SAVE = 3  # by then the user is told that a series will be left alone
+_MOST_TOLD = 5
 _ENOUGH_CUTS = 32  # of a series, to choose from in one round: a few may turn out to be open
 _PROMISES: dict[Action, str] = {
     "delete": "deletes the oldest of {}, down to the newest {}; reading those back will then fail",
@@ -155,7 +156,8 @@ class Pruning(Remedy):
         start = f"{self._flag} leaves {self._run.short(pattern)} alone"
         why, _, way_out = reason.partition("; ")
         way_out = way_out or ("" if self._run.options.spill else "--spill DIR moves them to another filesystem instead")
-        self._run.say_once(self._spared_key(pattern, reason), f"{start}: {why}", *[f"  {way_out}"] * bool(way_out))
+        lines = [f"{start}: {why}", f"  {way_out}"] if way_out else [f"{start}: {why}"]
+        self._run.say_once(self._spared_key(pattern, reason), *lines)
 
     def _spared_key(self, path: str, reason: str) -> str:
         return f"{self._flag} spares {path}: {reason.partition('(')[0]}"
@@ -193,11 +195,29 @@ class Pruning(Remedy):
         """Makes one cut that frees room on a full mount, unless all of them together would not free enough."""
         if round.is_backing_off:
             return False
-        mounts, count = {round.call.mount, *round.full_mounts}, self._count
-        situation = RunSituation(round.objections)
-        cuts: list[Cut] = []
+        count, situation = self._count, RunSituation(round.objections)
+        cuts, spared = self._candidates(round, situation, count)
+        if cuts and sum(size_bytes for _, size_bytes in cuts) < round.short_bytes:
+            self._worker.complain(f"{self._flag} deletes nothing: all that it may delete would not make enough room")
+            return False
+        for cut in sorted((cut for cut, _ in cuts), key=_age_key):
+            try:
+                self._delete(cut, situation, count)
+            except (InUse, SwapConflict, OSError) as error:
+                spared.append(Spared(cut.save.path, reason_of(error)))
+            else:
+                self._after_deleting()
+                return True
+        self._say_why_not(spared, count)
+        return False
+
+    def _candidates(
+        self, round: Round, situation: RunSituation, count: int
+    ) -> tuple[list[tuple[Cut, int]], list[Spared]]:
+        """The cuts that would help, each with the bytes that it frees, and the reasons against the others."""
+        mounts = {round.call.mount, *round.full_mounts}
+        cuts: list[tuple[Cut, int]] = []
         spared: list[Spared] = []
-        total_bytes = 0
         for series in self._series():
             paths = (file.path for save in series.members for file in save.files)
             if len(series.members) <= count or not self._bytes_on(paths, mounts):
@@ -208,30 +228,20 @@ class Pruning(Remedy):
                 if isinstance(outcome, Spared):
                     spared.append(outcome)
                 elif size_bytes := self._bytes_on(outcome.tree, mounts):
-                    cuts.append(outcome)
+                    cuts.append((outcome, size_bytes))
                     sizes.append(size_bytes)
                 if len(sizes) >= _ENOUGH_CUTS and sum(sizes) >= round.short_bytes:
                     break
-            total_bytes += sum(sizes)
-        if cuts and total_bytes < round.short_bytes:
-            self._worker.complain(f"{self._flag} deletes nothing: all that it may delete would not make enough room")
-            return False
-        for cut in sorted(cuts, key=_age_key):
-            try:
-                self._delete(cut, situation, count)
-            except (InUse, SwapConflict, OSError) as error:
-                spared.append(Spared(cut.save.path, reason_of(error)))
-            else:
-                self._after_deleting()
-                return True
-        for path, reason in spared[:5]:
+        return cuts, spared
+
+    def _say_why_not(self, spared: list[Spared], count: int) -> None:
+        for path, reason in spared[:_MOST_TOLD]:
             text = f"{self._flag} leaves {self._run.short(path)} alone: {reason}"
             self._worker.complain(text, key=self._spared_key(path, reason))
         if not spared:
             what = "optimizer state" if self._action == "thin" else "checkpoints"
             hint = "" if self._series() else "; if the job has saved some, name them with --checkpoints GLOB"
             self._worker.complain(f"{self._flag} finds no {what} to delete beyond the newest {count} whole{hint}")
-        return False
 
     def _bytes_on(self, paths: Iterable[str], mounts: Collection[str]) -> int:
         total = 0
@@ -247,7 +257,7 @@ class Pruning(Remedy):
         self._say_promise(series)
         kept_files = [file.path for kept in cut.staying for file in kept.files]
         for path in kept_files:
-            sync_path(path)
+            sync_path(path)  # a power cut must not find it unwritten once the older ones are gone
             self._worker.made_progress()
         text = self._report(cut)
         journalled = False
@@ -256,7 +266,7 @@ class Pruning(Remedy):
             if self._count > count:
                 raise InUse(f"{self._flag} is now {self._count}")
 
-        def last_word() -> None:
+        def judge_again() -> None:
             nonlocal journalled
             # The job's calls on names are waiting now, so nothing that it has done is still unknown.
             is_current = self._run.loop.catch_up(everything=False)
@@ -271,7 +281,7 @@ class Pruning(Remedy):
 
         try:
             delete_tree(
-                cut.roots, tree, self._pause_writers, last_word, require_surplus, unnoticed=self._action == "thin"
+                cut.roots, tree, self._pause_writers, judge_again, require_surplus, unnoticed=self._action == "thin"
             )
         except (InUse, SwapConflict, OSError) as error:
             if journalled:

@@ -82,13 +82,14 @@ class RunSituation(Situation):
         for path, status in cut.tree.items():
             if path in offered and not self._run.files.get(path):
                 continue
-            if stat.S_ISDIR(status.st_mode):
-                reason = None if self._run.files.made_folder(path) else "this run did not create it"
-            else:
-                reason = self._objections.against_deleting(path, status)
-            if reason:
+            if reason := self._against_deleting(path, status):
                 return reason if path in cut.save.roots else f"{os.path.basename(path)}: {reason}"
         return None
+
+    def _against_deleting(self, path: str, status: os.stat_result) -> str | None:
+        if stat.S_ISDIR(status.st_mode):
+            return None if self._run.files.made_folder(path) else "this run did not create it"
+        return self._objections.against_deleting(path, status)
 
     def may_be_unfinished(self, cut: Cut) -> bool:
         """A resumed job is about to write again what comes after its newest whole save."""

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, cast
 from elbowroom.checkpoints.inspection import inspect_save
 from elbowroom.errors import ElbowroomError
 from elbowroom.journal.liveness import is_on_this_machine, seen_at
-from elbowroom.journal.reader import read_journal
+from elbowroom.journal.reader import Journal, read_journal
 from elbowroom.journal.runs import journal_paths
 from elbowroom.limits.procfs import open_files
 from elbowroom.supervisor.client import RunClient
@@ -55,6 +55,13 @@ def _live_peer(start: Start, reply: Mapping[str, object]) -> _Peer:
         return _Peer(label, is_here, cast("PeerReply", reply))
     silence = f"{label} may be writing it, and {reply.get('refused', 'does not answer')}"
     return _Peer(label, is_here, _reply_of([]), silence)
+
+
+def _recorded_series(journal: Journal) -> list[PeerSeries]:
+    steps: dict[str, list[list[int]]] = {}
+    for save in journal.all("save"):
+        steps.setdefault(save["series"], []).append(save["step"])
+    return [{"pattern": pattern, "whole": whole, "unfinished": [], "offers": []} for pattern, whole in steps.items()]
 
 
 def _reply_of(series: list[PeerSeries]) -> PeerReply:
@@ -96,13 +103,8 @@ class Peers:
         for path in set(self._paths) - set(self._client.starts):
             self._waiting()
             with contextlib.suppress(OSError, ElbowroomError):
-                journal, steps = read_journal(path), dict[str, list[list[int]]]()
-                for save in journal.all("save") if not journal.exit or journal.exit["code"] != 0 else ():
-                    steps.setdefault(save["series"], []).append(save["step"])
-                series: list[PeerSeries] = [
-                    {"pattern": pattern, "whole": whole, "unfinished": [], "offers": []}
-                    for pattern, whole in steps.items()
-                ]
+                journal = read_journal(path)
+                series = [] if journal.exit and journal.exit["code"] == 0 else _recorded_series(journal)
                 peers.append((seen_at(path), _Peer(_label(journal.start), False, _reply_of(series), is_live=False)))
         return peers
 
@@ -112,26 +114,26 @@ class Peers:
         return reason
 
     def _is_being_written(self, path: str, device: int) -> str | None:
-        if not self._paths:
-            return None
-        is_remote = self._run.mounts.holding(path, device).is_remote
-        if not is_remote and not any(is_on_this_machine(each.get("identity")) for each in self._client.starts.values()):
-            return None
-        series, member = self._save_holding(path)
-        for peer in self._live:
-            # On another machine, the same path of a local disk is another file.
-            may_use_device = peer.silence or device in peer.reply["devices"]
-            if not (is_remote or (peer.is_here and may_use_device)):
-                continue
+        peers = self._peers_reaching(path, device)
+        series, save = self._save_holding(path) if peers else (None, None)
+        for peer in peers:
             if peer.silence:
                 return peer.silence
             if path in peer.reply["open"] or any(is_within(path, shared) for shared in peer.reply["shared"]):
                 return f"{peer.label} writes to it too"
-            if series and member:
-                is_in_folder = any(is_within(other, root) for other in peer.reply["open"] for root in member.roots)
-                if is_in_folder or any(_has(series, member, own["unfinished"]) for own in _counterparts(peer, series)):
-                    return f"{peer.label} is still writing its part of {self._run.short(member.path)}"
+            if series and save and _is_writing(peer, series, save):
+                return f"{peer.label} is still writing its part of {self._run.short(save.path)}"
         return None
+
+    def _peers_reaching(self, path: str, device: int) -> list[_Peer]:
+        """The live ones that may know this very file. On another machine, a path of a local disk is another file."""
+        if not self._paths:
+            return []
+        if self._run.mounts.holding(path, device).is_remote:
+            return self._live
+        if not any(is_on_this_machine(start.get("identity")) for start in self._client.starts.values()):
+            return []  # nobody has to be asked
+        return [peer for peer in self._live if peer.is_here and (peer.silence or device in peer.reply["devices"])]
 
     def _save_holding(self, path: str) -> tuple[Series | None, Checkpoint | None]:
         for series in self._series():
@@ -141,20 +143,19 @@ class Peers:
         return None, None
 
     def against_deleting(self, series: Series, member: Checkpoint, keep: int, *, alone: bool = False) -> str | None:
-        """A save is worth only as much as its slowest rank has written of it. With `alone`, the others' parts stay."""
+        """Counts a newer save only if every rank has finished its part. With `alone`, the others' parts stay."""
         newer = [later for later in series.members[series.members.index(member) + 1 :] if later.is_whole]
         ended = [peer for seen, peer in self._ended if seen > member.written_at]
         for peer in (*self._live, *ended):
             if peer.silence:
                 return peer.silence
-            for own in _counterparts(peer, series):
-                newer = [save for save in newer if _has(series, save, own["whole"])]
+            for theirs in _counterparts(peer, series):
+                newer = [save for save in newer if _has(series, save, theirs["whole"])]
                 if len(newer) < keep:
                     return f"{peer.label} has not finished its part of {counted(keep, 'newer save')}"
-                if peer.is_live and not alone and _has(series, member, own["whole"]):
-                    offer = next((each for each in own["offers"] if _has(series, member, [each["step"]])), None)
-                    if reason := offer["spared"] if offer else "older saves go first":
-                        return f"{peer.label} keeps its part: {reason}"
+                reason = _why_kept(theirs, series, member) if peer.is_live and not alone else None
+                if reason:
+                    return f"{peer.label} keeps its part: {reason}"
         return None
 
     def offered(self, series: Series, member: Checkpoint) -> set[str]:
@@ -173,6 +174,22 @@ class Peers:
         offered = self.offered(series, member)
         outermost = (path for path in sorted(offered) if os.path.dirname(path) not in offered and os.path.lexists(path))
         return [path for path in outermost if not any(is_within(path, root) for root in member.roots)]
+
+
+def _is_writing(peer: _Peer, series: Series, save: Checkpoint) -> bool:
+    if any(is_within(path, root) for path in peer.reply["open"] for root in save.roots):
+        return True
+    return any(_has(series, save, theirs["unfinished"]) for theirs in _counterparts(peer, series))
+
+
+def _why_kept(theirs: PeerSeries, series: Series, save: Checkpoint) -> str | None:
+    """Why a peer keeps its part of a save; None if it has no whole one, or offers it."""
+    if not _has(series, save, theirs["whole"]):
+        return None
+    for offer in theirs["offers"]:
+        if _has(series, save, [offer["step"]]):
+            return offer["spared"]
+    return "older saves go first"
 
 
 def _label(start: Start) -> str:
@@ -246,7 +263,8 @@ def _own_paths(run: Run, member: Checkpoint) -> list[str]:
     for file in member.files:
         folder = os.path.dirname(file.path)
         while any(is_within(folder, root) for root in member.roots):
-            paths |= {folder} if run.files.made_folder(folder) else set()
+            if run.files.made_folder(folder):
+                paths.add(folder)
             folder = os.path.dirname(folder)
     return sorted(paths)
 

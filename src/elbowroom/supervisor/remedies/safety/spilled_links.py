@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from functools import cache, partial
+from typing import NamedTuple
 
 from elbowroom.fileops.companions import JOURNAL_SUFFIXES, database_of
 from elbowroom.fileops.spill_store import Spilled
@@ -27,6 +28,16 @@ _REPORT_S = 0.05  # a call is reported just after it returns
 _FREE_ENTRIES = 1000  # of the folders that are listed before a deletion
 _ENTRY_S = 0.0001  # each further entry puts the next deletions off, so that they gather and share a listing
 _NAMED_AT_MOST = 5  # more deletions at once get one line and one record
+# A link that was read can be made again anywhere, and one whose name could be taken had left it unseen.
+_SHOWS_LINK_ELSEWHERE = (EventKind.READLINK, EventKind.MKDIR, EventKind.SYMLINK)
+
+
+class _Missing(NamedTuple):
+    """A file with links that are not where the table has them."""
+
+    file: Spilled
+    links: list[str]  # the file's own list at that moment
+    gone: list[str]
 
 
 class SpilledLinks:
@@ -142,25 +153,26 @@ class SpilledLinks:
         if event.kind == EventKind.WRITE and event.path.endswith(JOURNAL_SUFFIXES):
             self._journal_opened(event.path)
         with self._lock:
-            file = self._by_link.get(event.path)
-            if file and event.flags & NO_LINK:  # the link had left that name unseen
-                self._may_be_elsewhere(file)
-            if event.kind == EventKind.RENAME:
-                self._renamed(event)
-            elif event.kind == EventKind.UNLINK:
-                self._lost_name(event.path, event)
-            elif event.kind == EventKind.WRITE and (reopened := self._by_target.get(event.path)):
-                self._written_through_link(reopened, event.pid)
-            elif file and event.kind == EventKind.LINK:
-                self._linked(event.other, file)
-            elif file and event.kind == EventKind.READLINK:
-                self._may_be_elsewhere(file)
-            elif file and event.kind in (EventKind.WRITE, EventKind.MKDIR, EventKind.SYMLINK):
-                self._may_be_elsewhere(file)  # the name was free, so the link left it unseen
-            if event.kind == EventKind.SYMLINK and (copied := self._by_target.get(event.other)):
-                self._may_be_elsewhere(copied)
-                self._linked(event.path, copied)
+            self._follow(event)
             return bool(self._changed)
+
+    def _follow(self, event: Event) -> None:
+        file = self._by_link.get(event.path)
+        if file and (event.flags & NO_LINK or event.kind in _SHOWS_LINK_ELSEWHERE):
+            self._may_be_elsewhere(file)
+        if event.kind == EventKind.RENAME:
+            self._renamed(event)
+        elif event.kind == EventKind.UNLINK:
+            self._lost_name(event.path, event)
+        elif event.kind == EventKind.LINK and file:
+            self._linked(event.other, file)
+        elif event.kind == EventKind.WRITE and event.path in self._by_target:
+            self._written_through_link(self._by_target[event.path], event.pid)
+        elif event.kind == EventKind.WRITE and file:  # the name was free, so the link left it unseen
+            self._may_be_elsewhere(file)
+        elif event.kind == EventKind.SYMLINK and event.other in self._by_target:
+            self._may_be_elsewhere(self._by_target[event.other])
+            self._linked(event.path, self._by_target[event.other])
 
     def _journal_opened(self, journal: str) -> None:
         if database := self._by_link.get(database_of(journal)):
@@ -285,19 +297,22 @@ class SpilledLinks:
         self._next_deletion = time.monotonic() + max(0, entries - _FREE_ENTRIES) * _ENTRY_S
         unneeded = []
         for file in files:
-            listing = listings.get(os.path.dirname(file.origin))
-            unseen = list(filter(file.is_linked_from, {file.origin, *(listing.links_to(file) if listing else ())}))
-            with self._lock:
-                if not file.links and (unseen or not self._saw_everything):
-                    self._may_be_elsewhere(file)
-                    for link in unseen:
-                        self._linked(link, file)
-                if not (file.links or file.link_may_be_copied):
-                    unneeded.append(file)
+            if self._is_unneeded(file, listings.get(os.path.dirname(file.origin))):
+                unneeded.append(file)
         self._note(files.difference(unneeded))
         for batch in [unneeded] if len(unneeded) > _NAMED_AT_MOST else [[file] for file in unneeded]:
             self._discard(batch)
         return bool(unneeded)
+
+    def _is_unneeded(self, file: Spilled, beside: "_Listing | None") -> bool:
+        """Whether nothing leads to a file that has lost its last known link. It takes up the links that it finds."""
+        unseen = list(filter(file.is_linked_from, {file.origin, *(beside.links_to(file) if beside else ())}))
+        with self._lock:
+            if not file.links and (unseen or not self._saw_everything):
+                self._may_be_elsewhere(file)
+                for link in unseen:
+                    self._linked(link, file)
+            return not (file.links or file.link_may_be_copied)
 
     def _discard(self, files: list[Spilled]) -> None:
         first, size_bytes = files[0], sum(file.size_bytes for file in files)
@@ -321,7 +336,7 @@ class SpilledLinks:
         turn = [self._round.popleft() for _ in range(min(_CHECKED_AT_ONCE, len(self._round)))]
         return [file for file in dict.fromkeys([*self._watched, *turn]) if file.target in self._by_target]
 
-    def look_at_newest(self) -> None:
+    def check_newest(self) -> None:
         """Before the next move in mid-write, which may be renamed over it unseen."""
         self._find_strays(list(self._watched)[-1:])
 
@@ -330,15 +345,19 @@ class SpilledLinks:
 
         They have to be noticed before the job deletes whatever has that name next.
         """
-        looks = [(file, file.links) for file in files if file not in self._arriving]
-        missing = [(file, links, gone) for file, links in looks if (gone := list(filter(file.has_left, links)))]
+        missing = []
+        for file in files:
+            links = file.links
+            gone = [] if file in self._arriving else list(filter(file.has_left, links))
+            if gone:
+                missing.append(_Missing(file, links, gone))
         if missing:
             time.sleep(_REPORT_S)
             if not self._run.loop.catch_up(everything=False):
                 raise TimeoutError(errno.ETIMEDOUT, "the job's latest changes are not known yet")
         listing_of = cache(_Listing)
         # Those that have been renamed come first, since they explain where the others went.
-        missing.sort(key=lambda look: not listing_of(os.path.dirname(look[2][0])).links_to(look[0]))
+        missing.sort(key=lambda each: not listing_of(os.path.dirname(each.gone[0])).links_to(each.file))
         for file, links, gone in missing:
             if file.links is not links:  # an event has explained it, since each makes a new list
                 continue

@@ -148,7 +148,8 @@ class Batches:
                     taken, attempt.most_files = 0, max(1, len(fitting) // 8)
                     break
             else:
-                attempt.unplaced_bytes = attempt.unplaced_bytes if first.excluded_folders else first.file.disk_bytes
+                if not first.excluded_folders:
+                    attempt.unplaced_bytes = first.file.disk_bytes
         except InUse:
             attempt.busy.append(first.file)
         except OSError:
@@ -213,17 +214,17 @@ class Batches:
     def _conclude(self, attempt: SpillAttempt, batch: Batch, error: Exception | None) -> None:
         batch.close(error)
         done = [move for move in batch.moves if move.is_done]
-        for move in batch.moves:
-            if move.is_done:
-                self._spilled_links.arrived(move.file)
-                continue
+        failed = [move for move in batch.moves if not move.is_done]
+        for move in done:
+            self._spilled_links.arrived(move.file)
+        for move in failed:
             if isinstance(move.error, SwapConflict):
                 self._worker.complain(str(move.error))
             if move.file.target not in batch.store.files:
                 self._spilled_links.remove(move.file)
             if isinstance(move.error, InUse) and (written := self._run.files.get(move.lease.path)):
                 attempt.busy.append(written)
-        if failed := [move for move in batch.moves if not move.is_done]:
+        if failed:
             self._worker.failed("spill", failed[0].lease.path, failed[0].error, len(failed))
         attempt.count += len(done)
         attempt.freed_bytes += sum(move.lease.status.st_blocks * 512 for move in done)
@@ -255,11 +256,12 @@ class Batches:
         """Batches of small files can come several a second, so those that follow a line closely are summed up."""
         is_small = size_bytes < count * _LARGE_BYTES
         if is_small and (self._untold or time.monotonic() < self._told_at + _LINES_APART_S):
-            before = self._untold.get(folder := store.folder, (0, 0))
-            self._untold[folder] = (before[0] + count, before[1] + size_bytes)
+            untold_count, untold_bytes = self._untold.get(store.folder, (0, 0))
+            self._untold[store.folder] = (untold_count + count, untold_bytes + size_bytes)
             self.tell_the_rest()
         else:
-            self._told_at = time.monotonic() if is_small else self._told_at
+            if is_small:
+                self._told_at = time.monotonic()
             self._run.say(self._describe(store, path, count, size_bytes))
 
     def tell_the_rest(self, *, now: bool = False) -> None:
@@ -276,6 +278,7 @@ def _is_candidate(file: WrittenFile) -> bool:
 def _count_within(chosen: list[_Choice], room_bytes: int) -> int:
     """At least the first, for which the store was picked."""
     for count, choice in enumerate(chosen):
-        if (room_bytes := room_bytes - data_bytes(choice.status) - _BLOCK_BYTES) < 0:
+        room_bytes -= data_bytes(choice.status) + _BLOCK_BYTES
+        if room_bytes < 0:
             return max(1, count)
     return len(chosen)

@@ -6,15 +6,15 @@ import os
 import shlex
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
+from typing import NamedTuple
 
 from elbowroom.fileops.bucket import NO_ANSWER, UploadCache, find_upload_cache, is_bucket
 from elbowroom.fileops.lease import InUse
 from elbowroom.fileops.spill import CannotLink, try_link
-from elbowroom.fileops.spill_store import Store
+from elbowroom.fileops.spill_store import Store, why_short_lived
 from elbowroom.fileops.spill_when_full import takes_short_link
 from elbowroom.fileops.swap import NO_ROOM
 from elbowroom.limits.mounts import Mount, mount_of, read_mounts
-from elbowroom.limits.platform import short_lived
 from elbowroom.limits.suggest import folder_obstacle, writable_bytes
 from elbowroom.supervisor.core.protected import cache_obstacle
 from elbowroom.supervisor.core.run import Run
@@ -39,6 +39,17 @@ def require_home(path: str, error: OSError) -> None:
         raise InUse("it was renamed or deleted meanwhile") from None
 
 
+class _Refusal(NamedTuple):
+    """A copy that failed for lack of room. A quota that cannot be read shows in no other way."""
+
+    size_bytes: int
+    free_bytes: int  # as the folder showed them then
+
+    def covers(self, size_bytes: int, free_bytes: int) -> bool:
+        """Whether another copy would fail too: it is no smaller, and little room has come since."""
+        return size_bytes >= self.size_bytes and free_bytes < self.free_bytes + size_bytes // 2
+
+
 class Destinations:
     """Belongs to the worker's thread."""
 
@@ -56,11 +67,7 @@ class Destinations:
         self._upload_caches: dict[str, UploadCache | None] = {}  # by bucket, as last seen
         self._silent_buckets: set[str] = set()  # each look at one would leave another process stuck there
         self._linkable: set[tuple[Store, int]] = set()
-        self._refused_bytes: dict[str, tuple[int, int]] = {}  # by folder: a size that failed, and the room shown then
-
-    def why_short_lived(self, path: str) -> str | None:
-        real_path = os.path.realpath(path)
-        return short_lived(real_path, mount_of(real_path, read_mounts()), self._run.platform)
+        self._refusals: dict[str, _Refusal] = {}  # by folder
 
     def warn(self) -> None:
         self._worker.assert_here()
@@ -70,7 +77,7 @@ class Destinations:
                 self._upload_caches.pop(folder, None)
                 self._silent_buckets.discard(folder)
                 self._bucket_suits(folder, self._run.cwd or os.sep)
-            if reason := self.why_short_lived(folder):
+            if reason := why_short_lived(folder, self._run.platform):
                 self._run.say_once(
                     f"short-lived {folder}",
                     f"warning: the spill folder {folder} may not last: {reason}. When the job ends, what fits is "
@@ -180,17 +187,17 @@ class Destinations:
         os.makedirs(real_path, exist_ok=True)
 
     def room_in(self, store: Store) -> int:
-        refused_bytes = self._refused_bytes.get(self._folder_of(store), (1 << 62, 0))[0]
-        return min(writable_bytes(store.path) - _SLACK_BYTES, refused_bytes // 2)
+        """How much a batch may take there: at most half of a size that has failed."""
+        room_bytes = writable_bytes(store.path) - _SLACK_BYTES
+        refusal = self._refusals.get(self._folder_of(store))
+        return min(room_bytes, refusal.size_bytes // 2) if refusal else room_bytes
 
     def _folder_of(self, store: Store) -> str:
         return next(folder for folder, own in self._stores.items() if own is store)
 
     def _has_room(self, folder: str, size_bytes: int) -> bool:
         free_bytes = writable_bytes(folder)
-        refused_bytes, free_then = self._refused_bytes.get(folder, (0, -1))
-        # A quota that cannot be read shows only by a failed copy. Asking again needs a sign that things have changed.
-        was_refused = size_bytes >= refused_bytes and free_bytes < free_then + size_bytes // 2 and free_then >= 0
+        was_refused = folder in self._refusals and self._refusals[folder].covers(size_bytes, free_bytes)
         if size_bytes + _SLACK_BYTES <= free_bytes and not was_refused:
             return True
         self.say_full(folder, size_bytes)
@@ -252,10 +259,10 @@ class Destinations:
         self._worker.complain(f"cannot spill to {folder}: {error.strerror}")
         if error.errno in (*NO_ROOM, errno.EFBIG):
             with contextlib.suppress(OSError):
-                self._refused_bytes[folder] = (size_bytes, writable_bytes(folder))
+                self._refusals[folder] = _Refusal(size_bytes, writable_bytes(folder))
                 full_mounts.add(self._run.mounts.holding(store.path).point)
 
     def forget_refusals(self) -> None:
         self._worker.assert_here()
-        self._refused_bytes.clear()
+        self._refusals.clear()
         self._silent_buckets.clear()

@@ -74,7 +74,7 @@ class ShmSpill:
     def _offer(self, path: str, size_bytes: int, answer: Callable[[DiskOffer | None], None]) -> None:
         place = None
         try:
-            self._links.look_at_newest()
+            self._links.check_newest()
             if reason := why_tied(path):
                 raise InUse(reason)
             file = self._begin(path, size_bytes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from elbowroom.fileops.homecoming import bring_home, whole_files
 from elbowroom.fileops.restore import SLACK_BYTES, need_bytes, note_unknown_twins, retire, room_for_restoring
 from elbowroom.fileops.restore_all import abridged
-from elbowroom.fileops.spill_store import Spilled, store_of
+from elbowroom.fileops.spill_store import Spilled, store_of, why_short_lived
 from elbowroom.limits.mounts import SHM
 from elbowroom.supervisor.core.run import Run
 from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def bring_home_what_fits(run: Run, worker: Worker, spilled_links: SpilledLinks, destinations: Destinations) -> None:
     """From short-lived folders, and all of /dev/shm's. The newest first, since those are what a job resumes from."""
     is_in_shm = spilled_links.is_in_shm
-    stores = [store for store in destinations.stores if is_in_shm or destinations.why_short_lived(store.path)]
+    stores = [store for store in destinations.stores if is_in_shm or why_short_lived(store.path, run.platform)]
     files = [file for file in reversed(spilled_links.all()) if file.store in stores]
     for file in files:
         note_unknown_twins(file)
@@ -83,7 +83,7 @@ def summarise(run: Run, spilled_links: SpilledLinks, destinations: Destinations)
     for store in stores:
         files = [file for file in away if file.store is store]
         if files:
-            risk = None if spilled_links.is_in_shm else destinations.why_short_lived(store.path)
+            risk = None if spilled_links.is_in_shm else why_short_lived(store.path, run.platform)
             lines += _store_lines(run, files, SHM if spilled_links.is_in_shm else "this run", risk)
             at_risk += [file.origin for file in files if risk]
     if away:
