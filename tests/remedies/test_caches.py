@@ -88,7 +88,7 @@ def test_datasets_maps_in_two_processes(hub, rescued, unguarded, tmp_path):
         return {"wave": __import__("random").Random(row["seed"]).randbytes(200_000)}
     rows = datasets.Dataset.from_json("rows.jsonl")
     mapped = rows.map(featurise, num_proc=2, writer_batch_size=5)
-    assert all(row["wave"] == contents(row["seed"], 200_000) for row in mapped)
+    assert all(row["wave"] == random.Random(row["seed"]).randbytes(200_000) for row in mapped)
     """
     rescued(job(source))
     unguarded(job("\n    os.environ['AGAIN'] = '1'" + source + "assert rows.cleanup_cache_files() == 2"))

@@ -18,6 +18,7 @@ from elbowroom.units import MIB
 
 T = TypeVar("T")
 
+TRIES, AGAIN_S = 3, 0.03  # for a file that is in use: a passing reader, such as the supervisor, is soon done
 BATCH_BYTES = 32 * MIB  # of files that are copied together, since whoever opens one waits
 
 _MOST_LEASES = 1000

@@ -36,9 +36,9 @@ if TYPE_CHECKING:
     from elbowroom.supervisor.tracking.saves import Saves
 
 _STALLED_S = 30.0
+_HELD_TICK_S = 0.1
 _ASK_AGAIN_S = 5.0  # calls can fail by the hundred
 _ADVISE_AGAIN_S = 60.0  # advice takes up to a second, and holds can come one after another
-_TICK_S = 1.0
 
 
 class Remedies(Part):
@@ -144,6 +144,7 @@ class Remedies(Part):
         if not (self._toolkit and self.run.shared.remedies and self._may_act) or self._would_feed_runaway(hold):
             return False
         self._toolkit.rounds.offer(hold)
+        self.run.loop.tick_soon(self, _HELD_TICK_S)  # the round may lose the reserve
         return True
 
     def make_room_ahead(self, mount: str, need_bytes: int) -> None:
@@ -259,7 +260,7 @@ class Remedies(Part):
             self.run.say_once(
                 "stalled", "making room has not advanced for 30s; check whether a filesystem has stopped answering"
             )
-        return _TICK_S
+        return self._reserves.retry_s
 
     def finish(self, end: JobEnd) -> None:
         if (self._toolkit or self._worker.has_started) and not self._worker.stop(self._tidy_up, _STALLED_S):

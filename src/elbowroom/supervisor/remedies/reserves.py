@@ -30,6 +30,7 @@ _FREEING_S = (0.005, 0.02, 0.1)  # xfs, btrfs and ext4 hand freed room back a mo
 _SPARE_RESERVES = 4  # without a flag, a reserve is taken only where this many would fit
 _BLOCK_BYTES = 8192  # the end of a file may have room in a block that it already has
 _RETRY_S = 1.0
+_RETAKE_S = 0.05  # a lost reserve has to be back before the job has used the next room that comes
 _NEARLY_FULL = 0.1  # of a disk is free
 _MOST_WORDS = 50
 
@@ -46,6 +47,7 @@ class Reserves:
         self._worker = worker
         self._reserves: dict[str, Reserve] = {}
         self._folders: dict[str, str] = {}  # by mount point: where the job wrote last
+        self._remote: set[str] = set()  # the mount points on which each try costs a round trip
         self._due = 0.0
 
     def wrote(self, path: str) -> None:
@@ -57,12 +59,18 @@ class Reserves:
             if not self._due:
                 self.top_up()
 
+    @property
+    def retry_s(self) -> float:
+        """How soon `top_up` should be called again."""
+        is_lost = any(self.missing_bytes(point) for point in self._folders if point not in self._remote)
+        return _RETAKE_S if self._run.options.spill and is_lost else _RETRY_S
+
     def top_up(self) -> None:
         self._run.loop.assert_here()
         options = self._run.options
         if options.observe or (options.wait_s == 0 and not options.spill) or time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + _RETRY_S
+        self._due = time.monotonic() + self.retry_s
         for point, folder in self._folders.items():
             reserve = self._reserves.get(point)
             if not reserve or reserve.held_bytes < reserve.size_bytes:
@@ -123,6 +131,8 @@ class Reserves:
 
     def _on(self, mount: Mount) -> Reserve:
         self._worker.assert_here()
+        if mount.is_remote:
+            self._remote.add(mount.point)
         return self._reserves.setdefault(mount.point, Reserve(mount.fstype))
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from elbowroom.checkpoints import Checkpoint, Series
 from elbowroom.checkpoints.retention import FLAGS, NO_OPTIMIZER, Action, Cut, Spared, against_series, plan
 from elbowroom.fileops.copying import sync_path
 from elbowroom.fileops.delete import Tree, delete_tree
-from elbowroom.fileops.lease import InUse
+from elbowroom.fileops.lease import AGAIN_S, TRIES, InUse
 from elbowroom.fileops.spill import PauseWriters
 from elbowroom.fileops.swap import SwapConflict, reason_of
 from elbowroom.protocol.events import Event, EventKind
@@ -202,7 +203,7 @@ class Pruning(Remedy):
             return False
         for cut in sorted((cut for cut, _ in cuts), key=_age_key):
             try:
-                self._delete(cut, situation, count)
+                self._delete_once_free(cut, situation, count)
             except (InUse, SwapConflict, OSError) as error:
                 spared.append(Spared(cut.save.path, reason_of(error)))
             else:
@@ -251,6 +252,15 @@ class Pruning(Remedy):
             elif file.mount in mounts:
                 total += max(file.disk_bytes, 1)
         return total
+
+    def _delete_once_free(self, cut: Cut, situation: RunSituation, count: int) -> None:
+        """Outwaits a passing reader, such as the supervisor itself, for which a newer save would otherwise go first."""
+        for _ in range(TRIES - 1):
+            with contextlib.suppress(InUse):
+                return self._delete(cut, situation, count)
+            time.sleep(AGAIN_S)
+            self._run.loop.catch_up(everything=False)  # the service thread has then finished what it was reading
+        return self._delete(cut, situation, count)
 
     def _delete(self, cut: Cut, situation: RunSituation, count: int) -> None:
         series, save, tree = cut.inspected.series, cut.save, dict(cut.tree)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from elbowroom.fileops.batch import Batch
 from elbowroom.fileops.companions import is_source, why_tied
 from elbowroom.fileops.copying import Progress, data_bytes
-from elbowroom.fileops.lease import BATCH_BYTES, FileLease, InUse, lease_all, most_leases
+from elbowroom.fileops.lease import AGAIN_S, BATCH_BYTES, TRIES, FileLease, InUse, lease_all, most_leases
 from elbowroom.fileops.spill import CannotLink, PauseWriters
 from elbowroom.fileops.spill_store import Store
 from elbowroom.fileops.spill_when_full import swap_when_full
@@ -27,8 +27,6 @@ from elbowroom.units import KIB, MIB, format_size
 _LARGE_BYTES = MIB  # smaller files go last: configs and logs free little, and are better left at home
 _WORTH_BYTES = 8 * KIB  # a symlink can take a block itself
 _BLOCK_BYTES = 4 * KIB
-TRIES = 3  # the supervisor's own look at a checkpoint, or a passing reader, is soon over
-AGAIN_S = 0.03
 # A round moves at least these shares of the candidates, so that a job with many files is not held for each.
 _SMALL_SHARE, _LARGE_SHARE = 0.1, 0.001
 _REOPENED_S = 2.0  # an open is heard of sooner than this

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from elbowroom.fileops.companions import why_tied
 from elbowroom.fileops.copying import data_bytes
-from elbowroom.fileops.lease import InUse
+from elbowroom.fileops.lease import AGAIN_S, TRIES, InUse
 from elbowroom.fileops.spill import CannotLink, repoint, spill_open
 from elbowroom.fileops.spill_store import Spilled, Store
 from elbowroom.fileops.swap import SwapConflict
@@ -23,7 +23,7 @@ from elbowroom.supervisor.options import Options
 from elbowroom.supervisor.remedies.remedy import ObjectionsForRound, Remedy, Round
 from elbowroom.supervisor.remedies.reserves import Reserves
 from elbowroom.supervisor.remedies.safety.spilled_links import SpilledLinks
-from elbowroom.supervisor.remedies.spill.batches import AGAIN_S, TRIES, Batches, SpillAttempt
+from elbowroom.supervisor.remedies.spill.batches import Batches, SpillAttempt
 from elbowroom.supervisor.remedies.spill.destinations import Destinations, require_home
 from elbowroom.supervisor.remedies.spill.nameless import frozen, is_nameless
 from elbowroom.supervisor.remedies.spill.upkeep import Upkeep
