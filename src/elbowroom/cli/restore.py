@@ -110,7 +110,7 @@ def _shm_stores_of(stored: StoredRun) -> list[str]:
 
 
 def _recorded_stores() -> list[str]:
-    """Of all runs that have ended. A folder can be restored without them, so a record that is no use is passed over."""
+    """The stores of all runs that have ended. A record that is no use is passed over, as none is needed."""
     from elbowroom.fileops.spill_store import is_store
 
     stores = []
@@ -158,7 +158,7 @@ def _can_ask() -> bool:
 
 
 def _offer_deletion(work: Restoration) -> None:
-    """A link that a library's clean-up deleted cannot be told from one that was moved away, so only the user knows."""
+    """Asks whether to delete the kept targets: only the user can tell a deleted link from a moved one."""
     if not (work.deletable() and _can_ask()):
         return
     with contextlib.suppress(EOFError):

@@ -101,7 +101,7 @@ def _show(reference: str | None) -> int:
 
 
 def _print_largest(client: RunClient) -> bool:
-    """Whether there was anything to print."""
+    """Prints the job's largest files, and returns whether there were any."""
     try:
         replies = client.ask({"type": "largest"})
     except OSError:  # the other nodes cannot be asked, which matters only to a request that changes something
@@ -116,7 +116,7 @@ def _print_largest(client: RunClient) -> bool:
 
 
 def _is_folder(reference: str) -> bool:
-    """A run is often named after its output folder, and while it is live the name means the run."""
+    """Whether the argument means a folder. A live run that is named after its output folder comes first."""
     known = (stored for stored in list_runs() if reference in (stored.id, stored.name, stored.start.get("slurm_job")))
     return (os.sep in reference or os.path.isdir(reference)) and not any(stored.is_live for stored in known)
 

@@ -60,7 +60,7 @@ def _planned(args: argparse.Namespace) -> tuple[Inventory, FolderPlan]:
 
 
 def _spill_room(inventory: Inventory, folders: list[str]) -> dict[str, int]:
-    """Makes no folder, since the user has yet to agree."""
+    """The free bytes of each spill folder. It makes none of them, since the user has yet to agree."""
     room = {}
     for folder in folders:
         if os.path.lexists(folder):
@@ -96,7 +96,7 @@ def _note(step: Step) -> str:
 
 
 def _ask() -> None:
-    """Only at a terminal: in a script, a line of input that was meant for something else could pass for a yes."""
+    """Asks to go ahead, but only at a terminal: in a script, a line meant for something else could pass for a yes."""
     if not (sys.stdin and sys.stdin.isatty()):
         raise ElbowroomError("nothing was changed, since there is no terminal to ask at; to go ahead, add --yes")
     print("go ahead? [y/N] ", end="", file=sys.stderr, flush=True)

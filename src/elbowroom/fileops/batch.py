@@ -22,6 +22,8 @@ _WAVE_S, _PAUSE_S = 0.1, 0.2  # then no more links are begun, so that a slow mou
 
 @dataclass(eq=False)
 class Move:
+    """One file of a batch."""
+
     lease: FileLease
     file: Spilled
     is_done: bool = False
@@ -32,9 +34,9 @@ class Move:
 
 
 class Batch:
-    """`copy`, then `swap`, then `close`. At every instant each name leads to all of its data.
+    """Closed files on one mount that move together: call `copy`, `swap` and `close`, which closes the leases.
 
-    A file that anyone opens or changes drops out by itself. It closes the leases, which are all on one mount.
+    At every instant each name leads to all of its data. A file that anyone opens or changes drops out by itself.
     """
 
     def __init__(self, store: Store, leases: list[FileLease]) -> None:
@@ -53,7 +55,7 @@ class Batch:
         return [move for move in self.moves if not (move.is_done or move.error)]
 
     def copy(self, progress: Progress) -> None:
-        """Raises OSError if the store fails. Once it returns, the copies and their manifest lines are on disk."""
+        """Makes the copies, and syncs them and their manifest lines. Raises OSError if the store fails."""
         began = time.time()
         with syncing_together(self.store.path, len(self.moves)) as is_together:
             for move in self.moves:
@@ -96,7 +98,7 @@ class Batch:
             self._check_at = began + max(_CHECK_S, (time.monotonic() - began) * _REST_FACTOR)
 
     def swap(self, pause_writers: PauseWriters, progress: Progress) -> None:
-        """Raises CannotLink; the files that had moved by then stay moved."""
+        """Replaces the files by links. Raises CannotLink; the files that had moved by then stay moved."""
         look_for_users([move.lease for move in self.pending if move.lease.is_leased])
         with contextlib.ExitStack() as opened:
             folders: dict[str, OpenFolder] = {}
@@ -117,7 +119,7 @@ class Batch:
                     progress(1)
 
     def _swap_wave(self, waiting: deque[Move], folders: dict[str, OpenFolder]) -> None:
-        """As many as there is room for links. The room that they free makes the next wave larger."""
+        """Swaps as many files as there is room for links. The room that they free makes the next wave larger."""
         names: dict[str, list[str]] = {}
         for move in waiting:
             home, name = os.path.split(move.lease.path)
@@ -185,7 +187,7 @@ class Batch:
         give_up(move.file, error)
 
     def close(self, reason: Exception | None = None) -> None:
-        """The files that have not moved stay as they were, and their copies go."""
+        """Calls off the moves that are not done. Those files stay as they were, and their copies go."""
         for move in self.pending:
             try:
                 with move.swapping:  # undoes a swap that has only begun
@@ -195,7 +197,7 @@ class Batch:
 
 
 def _conflict_in_copy(move: Move) -> SwapConflict | None:
-    """In the moment before a swap was undone, someone may have reached the copy through the link."""
+    """The conflict, if someone reached the copy through the link in the moment before a swap was undone."""
     file, copied = move.file, move.copied
     with contextlib.suppress(InUse, OSError), FileLease(file.target) as lease:
         if copied and (lease.status.st_size, lease.status.st_mtime_ns) == (copied.st_size, copied.st_mtime_ns):

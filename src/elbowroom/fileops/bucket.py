@@ -31,7 +31,7 @@ def is_bucket(path: str) -> bool:
 
 @dataclass(frozen=True)
 class UploadCache:
-    """With `--vfs-cache-mode writes` or `full`, close and fsync return while the bytes are only in this cache."""
+    """rclone's cache with `--vfs-cache-mode writes` or `full`. Close and fsync return while it alone has the bytes."""
 
     folder: str  # has the spill folder's files
     notes: str  # has rclone's note on each, under the same names

@@ -95,7 +95,7 @@ def _send(source: int, destination: int, offset: int, count: int) -> int:
 
 
 def _copy_attributes(source: int, destination: int, status: os.stat_result) -> None:
-    """As many as the destination can keep: object stores and FAT have few."""
+    """Copies as many attributes as the destination can keep: object stores and FAT have few."""
     with contextlib.suppress(OSError):
         for name in os.listxattr(source):
             with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ Tree = dict[str, os.stat_result]  # by path; a folder comes before what it holds
 
 
 def list_tree(roots: Sequence[str]) -> Tree:
-    """Follows no symlink. Raises OSError."""
+    """The status of everything under the roots. It follows no symlink. Raises OSError."""
     tree, pending = {}, list(roots)
     while pending:
         path = pending.pop()
@@ -33,7 +33,7 @@ def delete_tree(
     *,
     unnoticed: bool = False,
 ) -> None:
-    """Raises InUse if any file is open or has changed.
+    """Deletes the files and folders of `tree`. Raises InUse if any file is open or has changed.
 
     So may `announce`, which is called just before the names go, and `confirm`, while they can still be put back.
     `unnoticed` keeps the mtimes of the folders that held the roots, by which a trainer may tell a save's age.
@@ -64,7 +64,7 @@ def delete_tree(
 
 
 def _lease_files(tree: Tree, stack: contextlib.ExitStack) -> list[FileLease]:
-    """Raises InUse or OSError unless it gets them all. `stack` closes them."""
+    """Leases all the files, or raises InUse or OSError. `stack` closes the leases."""
     outcomes = lease_all([os.path.realpath(path) for path, status in tree.items() if not stat.S_ISDIR(status.st_mode)])
     leases = [stack.enter_context(lease) for lease in outcomes if isinstance(lease, FileLease)]
     for outcome in outcomes:

@@ -148,7 +148,7 @@ def most_leases() -> int:
 
 
 def _outwait_clock(leases: list[FileLease]) -> None:
-    """Without a lease only the timestamp tells of a write, so the next one has to get another."""
+    """Waits until a write would get a new timestamp, since without a lease nothing else tells of one."""
     if times_ns := [lease.status.st_mtime_ns for lease in leases if not lease.is_leased]:
         time.sleep(_FINE_CLOCK_S if all(time_ns % 10**9 for time_ns in times_ns) else _COARSE_CLOCK_S)
 
@@ -180,7 +180,7 @@ def users_of(path: str, status: os.stat_result, besides: Collection[int] = ()) -
 
 
 def _uses(files: dict[str, os.stat_result], besides: Collection[int]) -> Iterator[tuple[int, int]]:
-    """Each process and inode."""
+    """Each process that has one of the files open or mapped, with that file's inode."""
     folders, names = ({os.path.split(path)[part] for path in files} for part in (0, 1))
     identities = {(status.st_dev, status.st_ino) for status in files.values()}
     inodes = {inode for _, inode in identities}

@@ -15,7 +15,7 @@ _RESERVE_BYTES = 64 << 10  # so that renames and deletions can still be noted on
 
 
 class Manifest:
-    """Raises ElbowroomError while it is in use, and OSError."""
+    """The open manifest of a store. Raises ElbowroomError while it is in use, and OSError."""
 
     def __init__(self, store_path: str, *, may_create: bool) -> None:
         self._path = os.path.join(store_path, MANIFEST)
@@ -40,7 +40,7 @@ class Manifest:
         """Makes the lines so far outlast this process."""
 
     def is_there(self) -> bool:
-        """Raises OSError."""
+        """Whether the open file still has its name. Raises OSError."""
         return os.path.samestat(os.stat(self._path), os.fstat(self._fd))
 
     def close(self) -> None:
@@ -51,7 +51,7 @@ class Manifest:
 
 
 class BucketManifest(Manifest):
-    """An object cannot be appended to. So lines gather in memory, the whole is replaced, and the folder is locked."""
+    """A manifest in a bucket, which cannot append. Lines gather in memory, and the folder is locked instead."""
 
     def __init__(self, store_path: str, *, may_create: bool) -> None:
         self._path = os.path.join(store_path, MANIFEST)

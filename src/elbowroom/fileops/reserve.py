@@ -78,7 +78,7 @@ class Reserve:
         self._grow(write)
 
     def _grow(self, add: Callable[[int, int], None]) -> None:
-        """In smaller steps when the whole does not fit: room that is left free goes to the job, and never returns."""
+        """Takes the missing room, in steps if need be: room that is left free goes to the job, and never returns."""
         step_bytes = self.size_bytes
         while step_bytes := min(step_bytes, self.size_bytes - self.held_bytes):
             try:

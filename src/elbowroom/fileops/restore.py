@@ -68,7 +68,7 @@ def _walk(top: str, deep: bool) -> Iterator[os.DirEntry[str]]:
 
 
 def add_links(file: Spilled, links: Iterable[str]) -> None:
-    """Links that the manifest does not know were moved or copied by someone, who may have made more of them."""
+    """Adds links to the manifest. Unknown ones were moved or copied by someone, who may have made more."""
     if unknown := [link for link in links if link not in file.links]:
         was_renamed = len(unknown) == 1 and os.stat(os.path.dirname(unknown[0])).st_ino == file.folder_inode
         if was_renamed and not file.live_links():
@@ -96,7 +96,7 @@ def need_bytes(file: Spilled, link: str) -> int:
 
 
 def room_for_restoring(folder: str) -> int:
-    """On a tmpfs, that is also bounded by the memory that is left."""
+    """The bytes that may come home to a folder. On a tmpfs, the memory that is left bounds them too."""
     free_bytes = writable_bytes(folder)
     if mount_of(folder, read_mounts()).is_memory:
         return min(free_bytes, find_memory().read().headroom_bytes)
@@ -198,7 +198,7 @@ def _is_safely_home(file: Spilled) -> bool:
 
 
 def _discard_unless_open(files: list[Spilled]) -> list[Spilled]:
-    """Returns those that are open."""
+    """Deletes the targets, and returns the files whose targets stay because they are open."""
     in_use = []
     for file, lease in zip(files, lease_targets(files), strict=True):
         if isinstance(lease, FileLease):

@@ -26,7 +26,7 @@ def abridged(lines: list[str]) -> list[str]:
 
 
 class Restoration:
-    """Call `add_stores` or `add_folder`, then `prepare`, `bring_all` and `close`."""
+    """The work of one `restore`: call `add_stores` or `add_folder`, then `prepare`, `bring_all` and `close`."""
 
     def __init__(self) -> None:
         self.restored = self.restored_bytes = 0
@@ -46,7 +46,7 @@ class Restoration:
                 self.problems.append(f"the spill folder {os.path.dirname(path)} is not there; is it mounted?")
 
     def add_folder(self, top: str, recorded_stores: Iterable[str] = ()) -> None:
-        """The links under it, everything in the stores under it, and what `recorded_stores` still hold of it."""
+        """Adds the links under it, all of the stores under it, and what `recorded_stores` still hold of it."""
         found = restore.search(top)
         self.add_stores(sorted(found.stores))
         for target, links in found.links.items():
@@ -162,7 +162,7 @@ class Restoration:
         return [file for file in self.kept if not file.store.is_damaged]
 
     def delete_kept(self) -> tuple[int, int]:
-        """On the user's word, sparing any whose link has only moved nearby. Returns the files and bytes deleted."""
+        """Deletes the kept targets, except any whose link has only moved nearby. Returns their count and bytes."""
         search, sizes = cache(restore.search), []
         for file in self.deletable():
             home = _nearest_folder(file.origin)
@@ -199,7 +199,7 @@ def _files_from(top: str, store: Store) -> list[Spilled]:
 
 
 def _nearest_folder(path: str) -> str:
-    """The deepest that is still there."""
+    """The deepest folder above a path that is still there."""
     while not os.path.isdir(path := os.path.dirname(path)):
         pass
     return path

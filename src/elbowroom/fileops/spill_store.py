@@ -103,7 +103,7 @@ class Spilled:
 
 
 class Store:
-    """Locked for as long as it is open, which keeps `restore` away from the store of a live run."""
+    """A folder of targets with their manifest. It is locked while open, which keeps `restore` from a live run's."""
 
     def __init__(self, path: str, *, may_create: bool) -> None:
         self.path = path
@@ -137,7 +137,10 @@ class Store:
 
     @classmethod
     def open(cls, path: str) -> "Store":
-        """Raises ElbowroomError while it is in use, and OSError when it is not there. A lost manifest is begun anew."""
+        """Reads a store. Raises ElbowroomError while it is in use, and OSError when it is not there.
+
+        A lost manifest is begun anew.
+        """
         store = cls(path, may_create=is_store(path))
         try:
             store._load()
@@ -229,7 +232,7 @@ class Store:
         self._append(self._entry(file), durable=durable)
 
     def note_whole(self, files: list[Spilled]) -> None:
-        """Once their copies and names are synced."""
+        """Records durably that the copies are whole, once they and their names are synced."""
         for file in files:
             file.whole = True
         self._append(*map(self._entry, files), durable=True)
@@ -249,7 +252,7 @@ class Store:
         self.forget(file)
 
     def forget(self, file: Spilled) -> None:
-        """Whatever has the target's name is no longer ours."""
+        """Strikes a file from the manifest. Whatever has the target's name is no longer ours."""
         self.files.pop(file.target, None)
         with contextlib.suppress(OSError):
             self._append({"target": _within_store(file), "gone": True})
@@ -317,7 +320,7 @@ def store_of(target: str) -> str | None:
 
 
 def is_store(path: str) -> bool:
-    """One that has lost its manifest is known by the exact form of its name."""
+    """Whether a folder is a store. One that has lost its manifest is known by the exact form of its name."""
     name = os.path.basename(path)
     if _STORE_NAME.fullmatch(name):
         return os.path.isdir(path)
@@ -332,7 +335,7 @@ def _parse(line: bytes) -> dict[str, Any]:
 
 
 def _is_sound(entry: dict[str, Any]) -> bool:
-    """A damaged line must never lead to a file outside the store."""
+    """Whether a manifest line can be trusted. A damaged one must never lead to a file outside the store."""
     target = entry.get("target")
     if not _is_path(target) or len(parts := target.split("/")) != 2 or {"", ".", ".."} & set(parts):
         return False

@@ -72,7 +72,7 @@ def intermediate_of(link: str) -> str | None:
 
 
 def _short_link_to(file: Spilled) -> str:
-    """In the spill folder if its path is short enough, since that lasts as long as the data."""
+    """Makes the intermediate link: in the spill folder if its path is short enough, since that lasts."""
     for folder in (file.store.folder, *_SHORT_FOLDERS):
         link = os.path.join(folder, file.intermediate_name)
         if len(os.fsencode(link)) <= _SHORT_LINK_BYTES:

@@ -92,7 +92,7 @@ class OpenFolder:
             return sum(hash((entry.name, entry.inode())) for entry in first if entry.name not in ours)
 
     def _notice_others(self) -> None:
-        """Before each step in a crowded folder: a time other than the one put back is someone else's doing."""
+        """Notes that someone else has changed a crowded folder, whose time is then not the one put back."""
         if self._times and self._is_crowded and os.fstat(self.fd).st_mtime_ns != self._times[1]:
             self._was_changed = True
 
@@ -181,7 +181,7 @@ class OpenFolder:
     def _swap_by_rename(
         self, name: str, spare: str, old: os.stat_result, new: os.stat_result, confirm: Callable[..., None]
     ) -> Iterator[None]:
-        """A hard link is the way back, where the filesystem has them. The name itself is never absent."""
+        """Swaps where there is no exchange. A hard link is the way back, and the name is never absent."""
         way_back = spare + ".old"
         try:
             os.link(name, way_back, src_dir_fd=self.fd, dst_dir_fd=self.fd, follow_symlinks=False)
@@ -217,7 +217,7 @@ class OpenFolder:
         return SwapConflict(f"{path} changed while it was being moved; another version is kept beside it as {spare}")
 
     def _exchange(self, one: str, other: str) -> bool:
-        """False where the filesystem cannot."""
+        """Exchanges two names in one step. False where the filesystem cannot."""
         try:
             libc.exchange_names(self.fd, one, other)
         except FileNotFoundError:

@@ -15,6 +15,8 @@ _QUOTA_TIMEOUT_S = 2.0
 
 
 class Room(NamedTuple):
+    """What is free for a folder, on its disk or under its quota."""
+
     free_bytes: int
     total_bytes: int
     is_quota: bool = False

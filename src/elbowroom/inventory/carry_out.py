@@ -76,14 +76,14 @@ class Executor:
 
     @cached_property
     def _links_around(self) -> dict[str, list[str]]:
-        """By target, in and beside the folder: `cp -a` and `mv` make names for a spilled file that no manifest has."""
+        """The links in and beside the folder, by target: `cp -a` and `mv` make some that no manifest has."""
         links = restore.search(self._folder).links
         for target, beside in restore.search(os.path.dirname(self._folder), deep=False).links.items():
             links.setdefault(target, []).extend(beside)
         return links
 
     def _require_sound(self, cut: Cut, save: Checkpoint) -> None:
-        """The user may have taken long to answer."""
+        """Checks and syncs a save that stays, since the user may have taken long to answer. Raises InUse."""
         if not all(map(os.path.exists, save.roots)):
             raise InUse(f"{save.path}, which was to stay, is gone")
         if save.path in self._synced:
@@ -95,7 +95,7 @@ class Executor:
         self._synced.add(save.path)
 
     def _store_holding(self, target: str) -> Store | None:
-        """Raises ElbowroomError while a run has it."""
+        """The open store of a target. Raises ElbowroomError while a run has it."""
         path = store_of(target) or ""
         if path not in self._stores:
             with contextlib.suppress(OSError):
@@ -103,7 +103,7 @@ class Executor:
         return self._stores.get(path)
 
     def _spill(self, paths: list[str], folder: str) -> dict[str, Exception]:
-        """Returns the error of each file that stays."""
+        """Moves one batch, and returns the error of each file that stays."""
         try:
             if folder not in self._stores:
                 self._stores[folder] = Store.create(folder, os.urandom(3).hex())

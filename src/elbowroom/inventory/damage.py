@@ -14,7 +14,7 @@ _TAIL_BYTES = 256 << 10
 
 
 class RecordedDamage:
-    """Goes by the time of the last change too, so a file that has been written again is in the clear."""
+    """The damaged files of all records. A file that has been written since is in the clear."""
 
     def __init__(self) -> None:
         self._by_time: dict[int, list[DamagedFile]] = {}

@@ -30,6 +30,8 @@ _NO_MODEL = "*.json|*.txt|*.md|*.jinja|*.yaml|.tmp*"  # what a framework writes 
 
 @dataclass(frozen=True)
 class Inventory:
+    """A folder's saves, and what else takes its room."""
+
     folder: str  # a real path, like all in here
     given: str  # as the user spelled it
     mount: Mount
@@ -51,7 +53,7 @@ class Inventory:
         return [path for path in self.ours if path.endswith(".deleted")]
 
     def shown(self, path: str) -> str:
-        """By way of the folder as it was given, so that it works from where the user is."""
+        """A path by way of the folder as it was given, so that it works from where the user is."""
         if path == self.folder:
             return self.given
         if not is_within(path, self.folder):
@@ -66,7 +68,7 @@ class Inventory:
 
     @cached_property
     def resume_from(self) -> Checkpoint | None:
-        """An exported or best model is often the newest file of all, but a run does not go on from it."""
+        """The save to go on from. That is no exported or best model, though one is often the newest file."""
         running = [each for each in self.all_series if each.series.is_numbered or _is_rolling(each)]
         running = [each for each in running if each.series.is_certain or _shows_state(each)] or running
         others = [each for each in self.all_series if not each.series.pattern.endswith(".safetensors")]
@@ -75,7 +77,7 @@ class Inventory:
 
 
 def take_inventory(given: str, globs: Sequence[str] = (), verifier: Verifier | None = None) -> Inventory:
-    """Only reads."""
+    """Walks a folder and inspects its saves. It only reads."""
     top, named = os.path.realpath(given), Globs.resolved(globs)
     try:
         walked = walk(top, named)
@@ -120,7 +122,7 @@ def _working_folder() -> str:
 
 
 def _recognise(files: list[SeenFile], named: Globs, homes: tuple[str, ...]) -> list[Series]:
-    """Where the names leave a doubt, the contents of the first saves may settle it."""
+    """The series among the files. Where names leave a doubt, the contents of the first saves may settle it."""
     found = recognise(files, named=named, homes=homes)
     seen = {file.path: contents_of(read_file(file.path).pickled) for save in in_doubt(found) for file in save.files}
     if any(map(any, seen.values())):
@@ -176,7 +178,7 @@ def _finished_name(path: str) -> str:
 
 
 def _stub_files(folder: str) -> tuple[SeenFile, ...]:
-    """Nothing if it holds what may be a model in an unknown format, or cannot be read."""
+    """The files of a dead save. None if it holds what may be a model in an unknown format, or cannot be read."""
     try:
         files = [SeenFile(folder, 0, os.stat(folder).st_mtime)]
         if is_unfinished(folder):

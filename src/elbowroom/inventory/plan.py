@@ -29,6 +29,8 @@ _QUIET_S = 600  # a job may pause between the files of one save, with none open,
 
 @dataclass(frozen=True)
 class Step:
+    """One save or file to delete, thin or spill."""
+
     action: Literal["delete", "thin", "spill"]
     path: str  # of the save, or of a file that belongs to none
     roots: tuple[str, ...]  # what goes
@@ -43,6 +45,8 @@ class Step:
 
 @dataclass
 class FolderPlan:
+    """The steps that would make room in a folder, and what is left alone."""
+
     steps: list[Step] = field(default_factory=list)
     spared: dict[str, str] = field(default_factory=dict)  # the reason, by path or pattern
     is_blocked: bool = False  # by a live job, at least in part
@@ -53,6 +57,8 @@ class FolderPlan:
 
 
 class Planner(Situation):
+    """Makes a `FolderPlan`, and tells `retention` what can be known of a folder with no job."""
+
     def __init__(self, inventory: Inventory, users: list[User], free_bytes: int, *, only_named: bool = False) -> None:
         """`only_named` confines it to the series of `--checkpoints`."""
         self._inventory = inventory
@@ -61,6 +67,7 @@ class Planner(Situation):
         self._free_bytes = free_bytes
         self._inner_mounts = [m.point for m in read_mounts() if is_within(m.point, inventory.folder)]
         self._folder_reasons: dict[str, str | None] = {}
+        self._real_folders: dict[str, bool] = {}
         self._only_named = only_named
         self._places = ProtectedPlaces()
         self._plan = FolderPlan()
@@ -160,7 +167,7 @@ class Planner(Situation):
     def _against_folder(self, path: str) -> str | None:
         """What holds for everything beside `path` too."""
         folder, top = os.path.dirname(path), self._inventory.folder
-        if not is_within(folder, top) or os.path.realpath(folder) != folder:
+        if not is_within(folder, top) or not self._is_real(folder):
             return f"it reaches beyond {self._inventory.given}"
         if point := next((point for point in self._inner_mounts if point != top and is_within(folder, point)), None):
             return f"it is on another filesystem, {point}"
@@ -168,8 +175,15 @@ class Planner(Situation):
             return f"it is in {place}"
         return None if os.access(folder, os.W_OK | os.X_OK) else "its folder is read-only"
 
+    def _is_real(self, folder: str) -> bool:
+        """Whether its path has no symlink in it. Saves share their parents, so each folder is checked only once."""
+        if folder not in self._real_folders:
+            parent = os.path.dirname(folder)
+            self._real_folders[folder] = folder == parent or (not os.path.islink(folder) and self._is_real(parent))
+        return self._real_folders[folder]
+
     def _place_of(self, path: str) -> str | None:
-        parts = path.split(os.sep)
+        parts = path.split(os.sep) if PREFIX in path else []
         if any(part.startswith(PREFIX) and is_store(os.sep.join(parts[:at])) for at, part in enumerate(parts, 1)):
             return "a spill folder, where links from elsewhere lead"
         return self._places.holding(path)

@@ -11,6 +11,8 @@ from elbowroom.text import is_within
 
 
 class User(NamedTuple):
+    """A run or a process that uses a path."""
+
     path: str  # what it has open, or was told to use
     who: str
     only_reads: bool = False  # which protects that file, and not the saves around it
@@ -30,7 +32,7 @@ def _live_runs() -> Iterator[User]:
 
 
 def _is_around_us(stored: StoredRun) -> bool:
-    """A job script may clear up before it starts the trainer."""
+    """Whether this command is part of that run, as when a job script clears up before its trainer starts."""
     return stored.start.get("pid") in _ancestors() and not any(journal.last("save") for journal in stored.journals)
 
 
@@ -48,7 +50,7 @@ def _paths_of(stored: StoredRun) -> Iterator[str]:
 
 
 def _holders() -> Iterator[User]:
-    """Not the shell that started this command, nor the rest of its pipeline."""
+    """The processes with open files, except the shell that started this command and the rest of its pipeline."""
     ours = _ancestors()
     our_outputs = (file.target for file in open_files(os.getpid()) if file.fd in (1, 2))
     our_pipes = {target for target in our_outputs if target.startswith("pipe:")}

@@ -20,7 +20,7 @@ _TOLD_SAVES = 5
 
 
 def explain_folder(given: str) -> Verdict | None:
-    """None if it holds no checkpoint."""
+    """The verdict on a folder's saves; None if it holds none."""
     leave_outer_guard()
     inventory = take_inventory(given)
     found = {save: inspected.found(save) for inspected in inventory.all_series for save in inspected.saves}
@@ -109,7 +109,7 @@ def explain_save(given: str) -> Verdict:
 
 
 def _around(path: str, folder: str) -> Inventory | None:
-    """That of the folder that holds the file's series, if it is part of one."""
+    """The inventory of the folder that holds the file's series, if it is part of one."""
     if not may_be_checkpoint(path):
         return None
     with contextlib.suppress(ElbowroomError):

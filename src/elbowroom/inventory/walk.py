@@ -39,7 +39,7 @@ class _Place(NamedTuple):
 
 
 def walk(top: str, named: Globs) -> Walk:
-    """Raises OSError if `top` itself cannot be listed."""
+    """Lists everything under `top`. Raises OSError if `top` itself cannot be listed."""
     walker = _Walker(top, named)
     for entry in _entries(top):
         walker.visit(entry, entry.name, is_behind_link=False)
@@ -116,7 +116,7 @@ class _Walker:
 
 
 def room_taken(status: os.stat_result) -> int:
-    """Less than its size if it is sparse or compressed."""
+    """The bytes that a file takes, which are less than its size if it is sparse or compressed."""
     return min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)
 
 
@@ -131,7 +131,7 @@ def _room_under(path: str) -> int:
 
 
 def _first_hop(link: str) -> str:
-    """Not where it ends, since a spilled save is itself a link."""
+    """Where a link leads next. Where it ends would not do, since a spilled save is itself a link."""
     try:
         folder, name = os.path.split(os.path.join(os.path.dirname(link), os.readlink(link)).rstrip(os.sep))
     except OSError:
@@ -140,7 +140,7 @@ def _first_hop(link: str) -> str:
 
 
 def _is_alias(link: str, top: str) -> bool:
-    """`last.ckpt`, when it is only another name for a save that is listed anyway."""
+    """Whether a link, such as `last.ckpt`, is only another name for a save that is listed anyway."""
     is_in_save = may_be_checkpoint(os.path.join(os.path.dirname(link), "any"))
     return not is_in_save and is_within(os.path.realpath(link), top)
 

@@ -105,7 +105,7 @@ def parse_keep(value: str | int, flag: str = "--keep") -> int:
 
 
 def parse_glob(pattern: str) -> str:
-    """Made absolute, since the job may change its folder."""
+    """The pattern as an absolute one, since the job may change its folder."""
     import glob
 
     if not pattern or "\0" in pattern:

@@ -26,12 +26,17 @@ _REST_S = 60.0  # not for good, since the next file may be newer than the snapsh
 
 @dataclass
 class _Try:
+    """A round that ended as if it had made room."""
+
     before: DiskSample
     gained_bytes: int  # right after it, before anyone could take them
 
 
 class Backoff:
-    """Belongs to the worker's thread. A call that has written anything is held anew, so its rounds were not in vain."""
+    """The mounts on which rounds have freed nothing. It belongs to the worker's thread.
+
+    A call that has written anything is held anew, so only a call that asks again shows a round to be in vain.
+    """
 
     def __init__(self, disks: Disks, worker: Worker) -> None:
         self._disks = disks
@@ -40,7 +45,7 @@ class Backoff:
         self._rests_until: dict[str, float] = {}  # by mount
 
     def note_round(self, hold: HeldCall, before: DiskSample) -> None:
-        """Where the disk showed room for the call, a limit is hidden, and its figures prove nothing."""
+        """Notes what a round gained, unless the disk showed room before it: a hidden limit shows no gain."""
         if usable_bytes(before) <= hold.need_bytes + MIB:
             with contextlib.suppress(OSError):
                 self._tries[hold] = _Try(before, self._gain(hold, before))

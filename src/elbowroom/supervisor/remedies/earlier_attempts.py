@@ -36,11 +36,13 @@ _Entry = tuple[int, int, int, bool, bool]  # inode, size, mtime_ns, replaced, wh
 
 
 def _is_sound(file: WrittenFile) -> bool:
-    """The next attempt could not tell a file that lost data from a whole one."""
+    """Whether a file may be recorded. The next attempt could not tell one that lost data from a whole one."""
     return not (file.lost_data or file.is_unconfirmed)
 
 
 class EarlierAttempts:
+    """Both ends of the `created` and `linked` records: it writes this attempt's, and reads the others'."""
+
     def __init__(self, run: Run, disks: Disks, job: str, links: JobLinks, series: Callable[[], list[Series]]) -> None:
         self._series = series
         self._revisited: set[WrittenFile] = set()
@@ -103,7 +105,7 @@ class EarlierAttempts:
         self._run.record(record, essential=True)
 
     def _note_revisits(self, files: list[WrittenFile]) -> None:
-        """Only those reads tell the next attempt that the job needs its old saves. A resume does not."""
+        """Notes the saves that the job has gone back to. A resume is no sign that it needs old saves."""
         from elbowroom.checkpoints import may_be_checkpoint
 
         read = [file for file in files if self._read_at <= file.read_at < math.inf and file.read_back]
@@ -113,7 +115,7 @@ class EarlierAttempts:
             self._revisited.update(file for member in members for file in files_of(member, self._run.files))
 
     def _record_links(self) -> None:
-        """The next attempt may delete these files, so it has to know what points to them."""
+        """Records the job's links, so that the next attempt deletes nothing that they point to."""
         if self._links_version == self._links.version or self._links_version < 0:
             return
         self._links_version = self._links.version
@@ -127,7 +129,7 @@ class EarlierAttempts:
             self._run.record({"k": "linked", "links": links}, essential=True)
 
     def adopt_earlier(self, start: Start, toolkit: Callable[[], Toolkit]) -> None:
-        """Before the job starts, when there is no service thread yet to keep waiting."""
+        """Takes over their stores and files, before there is a service thread to keep waiting."""
         journals = list(self._earlier(start))
         stores = {record["path"]: journal for journal in journals for record in journal.all("spill_store")}
         for path, journal in stores.items():
@@ -155,7 +157,7 @@ class EarlierAttempts:
                 self._recorded_links.add(path)
 
     def _earlier(self, own: Start) -> Iterator[Journal]:
-        """One allocation may also run unrelated commands, and those are no attempts of this one."""
+        """The journals of earlier attempts. An allocation may also run unrelated commands, which are none."""
         runs = [stored for stored in list_runs() if stored.start.get("slurm_job") == self._job]
         for path in (path for stored in runs for path in stored.paths):
             start = read_start(path)

@@ -20,6 +20,8 @@ _AGAIN_S = 60.0  # after a try that freed nothing
 
 
 class OnFull(Remedy):
+    """Runs the command, and keeps the call waiting for as long as that frees room."""
+
     def __init__(self, run: Run, disks: Disks, worker: Worker) -> None:
         self._run = run
         self._disks = disks

@@ -121,7 +121,7 @@ class Remedies(Part):
 
     @property
     def _may_act(self) -> bool:
-        """The remedies rely on what the others have heard, so one that is switched off stops them all."""
+        """Whether no remedy has been switched off. Each relies on what the others have heard."""
         return self.is_on and all(remedy.is_on for remedy in self._remedies)
 
     def on_event(self, event: Event) -> None:

@@ -44,10 +44,10 @@ class Remedy(Part):
         return False
 
     def take_up_options(self) -> None:
-        """The options are known: before the job starts, and again after each `elbowroom room`."""
+        """Acts on the options: before the job starts, and again after each `elbowroom room`."""
 
     def before_round(self) -> None:
-        """`run.files` is up to date, and the mount is about to be measured."""
+        """Prepares for a round, when `run.files` is up to date and the mount is about to be measured."""
 
     def tidy_up(self, *, may_touch: bool) -> list[str]:
         """The job has ended. Returns its share of the run's last lines.

@@ -36,9 +36,9 @@ _MOST_WORDS = 50
 
 
 class Reserves:
-    """Without `--spill`, a disk gets one once it is nearly full: by the time of `room --spill` there is no room for it.
+    """The reserve of each mount. The service thread decides where one is wanted, and only the worker takes it.
 
-    The service thread decides where one is wanted. Only the worker takes and releases them.
+    Without `--spill`, a disk gets one once it is nearly full: by the time of `room --spill` there is no room for it.
     """
 
     def __init__(self, run: Run, disks: Disks, worker: Worker) -> None:
@@ -81,7 +81,7 @@ class Reserves:
         return self._reserves[point].missing_bytes if point in self._reserves else 0
 
     def take_early(self, command: list[str]) -> None:
-        """Where the job is likely to write, since it can fill a nearly full mount before its first event is read."""
+        """Takes reserves where the job is likely to write, since it can fill a mount before an event is read."""
         words = [word.rpartition("=")[2] for word in command[1:_MOST_WORDS] if "\n" not in word and "\0" not in word]
         caches = [cache.path for cache in known_caches()]
         for path in dict.fromkeys([os.curdir, *words, os.environ.get("TMPDIR", "/tmp"), *caches]):
@@ -106,7 +106,7 @@ class Reserves:
                     reserve.take(folder)
 
     def _is_nearly_full(self, mount: Mount, folder: str, reserve: Reserve) -> bool:
-        """Until then there is none, since an open file keeps the job from unmounting the disk, and shows in `df`."""
+        """Whether it is time for a reserve. An open file keeps the job from unmounting the disk, and shows in `df`."""
         from elbowroom.limits.suggest import writable_bytes
 
         room, free_bytes = room_at(folder), writable_bytes(folder)
@@ -117,7 +117,7 @@ class Reserves:
         return free_bytes < min(room.total_bytes * _NEARLY_FULL, max(GIB, run_bytes))
 
     def give_back(self, hold: HeldCall) -> bool:
-        """Whether it is handing the reserve to a call that might fit with it: nobody asked for that room to be kept."""
+        """Hands a reserve that nobody asked for to a call that might fit with it. Returns whether it does."""
         self._run.loop.assert_here()
         reserve = self._reserves.get(hold.mount)
         if self._run.options.spill or hold.errno == errno.EFBIG or not (reserve and reserve.is_taken):
@@ -137,7 +137,7 @@ class Reserves:
 
     @contextlib.contextmanager
     def pause_writers(self, folder: str) -> Iterator[None]:
-        """The job's writes have ended, and new ones wait, as do its calls on names. The reserve's room is free."""
+        """Stops the job's writes and its calls on names, and lends the room of the folder's reserve."""
         mount = self._run.mounts.holding(folder)
         page, reserve = self._run.shared, self._on(mount)
         is_wanted = reserve.is_taken or self._run.options.spill

@@ -39,7 +39,7 @@ class Worker:
         self.problems: list[str] = []  # what stood in the way of the latest remedy
 
     def assert_here(self) -> None:
-        """No thread may start before the job does, so until then its work falls to the thread that made it."""
+        """Checks the thread. None may start before the job does, so until then its maker stands in."""
         assert threading.current_thread() is (self._thread or self._maker), "not on the worker's thread"
 
     @property
@@ -110,7 +110,7 @@ class Worker:
             self._run.record({**record, "count": count} if count > 1 else record, essential=True)
 
     def _can_afford(self, text_bytes: int) -> bool:
-        """A long run can spill without end. Safety rests on the store's manifest, which names every file."""
+        """Whether the journal's budget allows a record. Safety rests on the manifest, which names every file."""
         spent_bytes = self._spent_bytes + text_bytes + _RECORD_BYTES
         if spent_bytes > _BUDGET_BYTES * (1 + self._run.age_s / _BUDGET_S):
             return False

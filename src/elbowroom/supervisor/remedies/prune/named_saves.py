@@ -26,7 +26,7 @@ _MOST_FILES = TRACKED_FILES // 2
 
 
 def matching_saves(named: Globs) -> Iterator[str]:
-    """Those that are on the disk under their real paths; a match by way of a symlink may lie anywhere."""
+    """The matches that are on the disk under their real paths. One by way of a symlink may lie anywhere."""
     for path in sorted({path for pattern in named.patterns for path in glob.iglob(pattern, recursive=True)}):
         folder = os.path.dirname(path)
         if named.save_holding(path) == path and os.path.realpath(folder) == folder:

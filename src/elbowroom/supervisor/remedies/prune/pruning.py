@@ -99,7 +99,7 @@ class Pruning(Remedy):
             self._on_missing(event.path, event.pid)
 
     def note_deleted(self, roots: Iterable[str], folders: Collection[str]) -> None:
-        """From now on the job's own removal of these succeeds. `folders` has those of them that are folders."""
+        """Lets the job's own removal of these succeed from now on. `folders` has those that are folders."""
         with _DELETED_LOCK:
             for root in roots:
                 self._deleted.add(root)
@@ -314,7 +314,7 @@ class Pruning(Remedy):
         return f"deleted {what}{others}, as --keep allows; {left} left"
 
     def _forget(self, mount: str, paths: list[str]) -> None:
-        """The job may have used a name again since. If the mount hangs, the table finds out by itself later."""
+        """Takes deleted paths out of the table, unless the job has used them again or the mount hangs."""
         with contextlib.suppress(OSError):
             gone = self._run.loop.on_mount(mount, lambda: [path for path in paths if not os.path.lexists(path)])
             for path in gone:
@@ -322,6 +322,6 @@ class Pruning(Remedy):
 
 
 def _age_key(cut: Cut) -> tuple[float, int]:
-    """Within a series its own order holds, whatever the clocks say."""
+    """Orders cuts from the oldest. Within a series its own order holds, whatever the clocks say."""
     position = cut.inspected.saves.index(cut.save)
     return max(other.written_at for other in cut.inspected.saves[: position + 1]), position

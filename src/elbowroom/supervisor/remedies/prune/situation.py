@@ -16,7 +16,7 @@ from elbowroom.supervisor.tracking.read_backs import files_of, gone_back_to
 
 
 class RunSituation(Situation):
-    """Remembers what it has seen, so make one for each round."""
+    """A run's answers to the planner. It remembers what it has seen, so make one for each round."""
 
     def __init__(self, objections: Objections) -> None:
         self._objections = objections
@@ -53,7 +53,7 @@ class RunSituation(Situation):
         return retention.objection(cut, RunSituation(self._objections.afresh()))
 
     def against_offering(self, series: Series, save: Checkpoint, tree: Tree) -> str | None:
-        """To another supervisor of the run, which wants to delete its own part of this save."""
+        """Why our part of a save must stay, when another supervisor wants to delete its own."""
         inspected, keep = self.inspected(series), self._run.options.keep
         action: Action = "delete" if keep else "thin"
         # For thinning, the one who asks counts the newer saves of every rank.
@@ -92,12 +92,12 @@ class RunSituation(Situation):
         return self._objections.against_deleting(path, status)
 
     def may_be_unfinished(self, cut: Cut) -> bool:
-        """A resumed job is about to write again what comes after its newest whole save."""
+        """Whether the job may yet complete it. A resumed one writes again what follows its newest whole save."""
         saves = cut.inspected.saves
         return not cut.staying or saves.index(cut.save) > saves.index(cut.staying[0]) or self._is_under_way(cut)
 
     def _is_under_way(self, cut: Cut) -> bool:
-        """Saves that are written in the background can overtake one another."""
+        """Whether a newer save has overtaken it, as those that are written in the background can."""
         newer_began_at = min(file.written_at for file in cut.staying[0].files)
         return cut.save.is_the_jobs and cut.save.written_at > newer_began_at
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class BestSaves:
-    """Changed only on the service thread, by replacing what other threads read."""
+    """What each trainer has called its best. The service thread changes it by replacing what others read."""
 
     def __init__(self) -> None:
         self._by_trainer: dict[str, list[str]] = {}

@@ -15,6 +15,8 @@ _MOST_STAGED = 256
 
 
 class EarlyReads:
+    """Marks a temporary file as read when the job reads an unknown name that may be its new one."""
+
     def __init__(self, files: FileTable, loop: Loop) -> None:
         self._files = files
         self._loop = loop

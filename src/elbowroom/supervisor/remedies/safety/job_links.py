@@ -10,7 +10,7 @@ _MOST_LINKS = 10_000
 
 
 class JobLinks:
-    """Changed only on the service thread. The worker reads a copy of `texts`."""
+    """The text of each link. Only the service thread changes it, and the worker reads a copy of `texts`."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop

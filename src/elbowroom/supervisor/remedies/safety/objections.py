@@ -17,7 +17,10 @@ _OTHER_PATHS = "a part of the job has mounts of its own"
 
 
 class Objections:
-    """Remembers what it saw on disk, so make one for each round. `FileLease` finds whether a file is open."""
+    """The reasons against touching a file, except that it is open, which `FileLease` finds.
+
+    It remembers what it saw on disk, so make one for each round.
+    """
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class Objections:
         return self.against_moving(hold.path, status, is_held=True) or self._against_switching(hold, status)
 
     def against_moving_nameless(self, hold: HeldCall, status: os.stat_result) -> str | None:
-        """Nobody can open such a file anew, so it is the job's own if nobody else has it."""
+        """The same for a file with no name. Nobody can open it anew, so it is the job's if nobody else has it."""
         if self.run.has_other_paths:
             return _OTHER_PATHS
         if status.st_nlink or (status.st_dev, status.st_ino) != (hold.device, hold.inode):

@@ -42,6 +42,8 @@ _OPTIMIZER = re.compile("optim|opt_state")  # a quick test for saves that are no
 
 @dataclass(frozen=True)
 class _Peer:
+    """Another supervisor of the run, with what it has said or recorded."""
+
     label: str
     is_here: bool  # on this machine, in whatever container
     reply: PeerReply
@@ -69,7 +71,10 @@ def _reply_of(series: list[PeerSeries]) -> PeerReply:
 
 
 class Peers:
-    """Asks at most once, and only if it has to, so make one for each round. Each `against_` method returns why not."""
+    """The run's other supervisors. They are asked at most once, and only if need be, so make one for each round.
+
+    Each `against_` method returns why not.
+    """
 
     def __init__(self, run: Run, series: Callable[[], list[Series]], waiting: Callable[[], object]) -> None:
         self._run = run
@@ -98,7 +103,7 @@ class Peers:
 
     @cached_property
     def _ended(self) -> list[tuple[float, _Peer]]:
-        """Those that failed or vanished, each with its last sign of life and the saves that its journal shows."""
+        """The peers that failed or vanished, each with its last sign of life and the saves that its journal shows."""
         peers = []
         for path in set(self._paths) - set(self._client.starts):
             self._waiting()
@@ -212,7 +217,7 @@ def _has(series: Series, member: Checkpoint, steps: Sequence[Sequence[int]]) -> 
 
 
 def describe_to_peer(run: Run, saves: Saves | None, judge: Judge | None) -> PeerReply | Refusal:
-    """`judge` is None unless --keep or --thin is in force here."""
+    """What this job has open and has saved. `judge` is None unless --keep or --thin is in force here."""
     run.loop.assert_here()
     if not run.loop.catch_up(everything=False):
         return {"refused": "has not yet read all that its job did"}

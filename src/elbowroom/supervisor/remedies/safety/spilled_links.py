@@ -51,7 +51,7 @@ class SpilledLinks:
     """
 
     def __init__(self, run: Run, worker: Worker, *, is_in_shm: bool = False) -> None:
-        """Following /dev/shm begins in mid-run, and needs no flag, so it says little and has to leave little behind."""
+        """With `is_in_shm` it begins in mid-run and with no flag, so it says little and leaves little behind."""
         self.is_in_shm = is_in_shm
         self._lost_before = run.shared.lost_events if is_in_shm else 0
         self._run = run
@@ -101,7 +101,7 @@ class SpilledLinks:
         return bool(self._watched or self._nameless)
 
     def add(self, file: Spilled, written: WrittenFile | None, *, watch: bool = False) -> None:
-        """Before the link is made, so that no event about it can be missed."""
+        """Follows a file from before its link is made, so that no event about it can be missed."""
         self._worker.assert_here()
         with self._lock:
             self._by_target[file.target] = file
@@ -134,7 +134,7 @@ class SpilledLinks:
                 self._watched.remove(file)
 
     def hand_over(self, link: str, old: Spilled, new: Spilled) -> None:
-        """The link now leads straight to `new`."""
+        """Notes that a link now leads straight to `new`."""
         with self._lock:
             self.unlinked(link)
             self._linked(link, new)
@@ -144,7 +144,7 @@ class SpilledLinks:
         self.arrived(new)
 
     def on_event(self, event: Event) -> bool:
-        """Whether there is something to reconcile."""
+        """Follows one of the job's calls. Returns whether there is something to reconcile."""
         self._run.loop.assert_here()
         if event.kind == EventKind.UNSEEN and (program := self._unseen.start(event)):
             self._expose(program)
@@ -179,7 +179,7 @@ class SpilledLinks:
             self._worker.submit(partial(database.block_journal, journal))
 
     def _written_through_link(self, file: Spilled, pid: int) -> None:
-        """The event names the target, but the run knows the file by its link."""
+        """Credits a write to the link, by which the run knows the file. The event names the target."""
         self._run.files.forget(file.target)
         if written := self._written.get(file):
             written.pid, written.cut_short = pid, False
@@ -188,7 +188,7 @@ class SpilledLinks:
                 self._run.files.add(written)
 
     def was_read(self, path: str) -> None:
-        """Through a link of the job's own, a read names only the target."""
+        """Credits a read to the link. Through a symlink of the job's own, the event names only the target."""
         if written := self._written_at(path):
             self._run.files.mark_read(written)
 
@@ -203,7 +203,7 @@ class SpilledLinks:
             return self._written.get(file) if file else None
 
     def arrived(self, file: Spilled) -> None:
-        """From now on it is the target that tells whether the job still has the file open."""
+        """Notes that the link is made. From now on the target tells whether the job has the file open."""
         self._arriving.discard(file)
         with contextlib.suppress(OSError):
             if written := self._written.get(file):
@@ -290,7 +290,7 @@ class SpilledLinks:
                     self._changed.add(file)  # the manifest must not stay behind
 
     def _delete_nameless(self) -> bool:
-        """After a look beside each lost name, for a copy of the link that was made outside the job."""
+        """Deletes targets without links, once their folders show no copy of a link that was made outside the job."""
         files, self._nameless = self._nameless, set()
         listings = {folder: _Listing(folder) for folder in {os.path.dirname(file.origin) for file in files}}
         entries = sum(listing.entries for listing in listings.values())
@@ -337,11 +337,11 @@ class SpilledLinks:
         return [file for file in dict.fromkeys([*self._watched, *turn]) if file.target in self._by_target]
 
     def check_newest(self) -> None:
-        """Before the next move in mid-write, which may be renamed over it unseen."""
+        """Checks the last link that was made in mid-write, since the next one may be renamed over it unseen."""
         self._find_strays(list(self._watched)[-1:])
 
     def _find_strays(self, files: list[Spilled]) -> None:
-        """Links that left their names with no event: renamed by a raw system call, or moved from outside the job.
+        """Finds links that left their names with no event: by a raw system call, or from outside the job.
 
         They have to be noticed before the job deletes whatever has that name next.
         """

@@ -49,13 +49,15 @@ class SpillAttempt:
 
 
 class _Choice(NamedTuple):
+    """A file that may move."""
+
     file: WrittenFile
     status: os.stat_result
     excluded_folders: set[str]  # spill folders; the same for all of a batch
 
 
 class Batches:
-    """Belongs to the worker's thread."""
+    """Moves the oldest closed files, many small ones at a time. It belongs to the worker's thread."""
 
     def __init__(
         self,
@@ -110,7 +112,7 @@ class Batches:
         return chosen
 
     def _examine(self, attempt: SpillAttempt, file: WrittenFile) -> _Choice | None:
-        """None for a file that has to stay."""
+        """Asks the objections about a file; None if it has to stay."""
         if not _is_candidate(file) or file.disk_bytes >= attempt.unplaced_bytes:
             return None
         try:
@@ -155,7 +157,7 @@ class Batches:
         queue.extendleft(choice.file for choice in reversed(chosen[taken:]))
 
     def _move(self, attempt: SpillAttempt, store: Store, chosen: list[_Choice]) -> bool:
-        """False if this store will not do."""
+        """Moves the files to a store. False if this store will not do."""
         leases = self._lease(attempt, chosen)
         if not leases:
             return True
@@ -232,7 +234,7 @@ class Batches:
     def _failed(
         self, attempt: SpillAttempt, store: Store, leases: list[FileLease], error: CannotLink | OSError
     ) -> bool:
-        """Says why. Raises InUse where the same store is worth another try."""
+        """Says why a move failed, and returns False. Raises InUse where the same store is worth another try."""
         if isinstance(error, OSError):
             for lease in leases:
                 require_home(lease.path, error)
@@ -251,7 +253,7 @@ class Batches:
         return f"moved {what} ({format_size(size_bytes)}) to {store.folder}; {links}"
 
     def _tell(self, store: Store, path: str, count: int, size_bytes: int) -> None:
-        """Batches of small files can come several a second, so those that follow a line closely are summed up."""
+        """Tells of a batch. Small files make several a second, so those that follow a line closely are summed up."""
         is_small = size_bytes < count * _LARGE_BYTES
         if is_small and (self._untold or time.monotonic() < self._told_at + _LINES_APART_S):
             untold_count, untold_bytes = self._untold.get(store.folder, (0, 0))
@@ -274,7 +276,7 @@ def _is_candidate(file: WrittenFile) -> bool:
 
 
 def _count_within(chosen: list[_Choice], room_bytes: int) -> int:
-    """At least the first, for which the store was picked."""
+    """How many of the files fit. That is at least the first, for which the store was picked."""
     for count, choice in enumerate(chosen):
         room_bytes -= data_bytes(choice.status) + _BLOCK_BYTES
         if room_bytes < 0:

@@ -51,7 +51,7 @@ class _Refusal(NamedTuple):
 
 
 class Destinations:
-    """Belongs to the worker's thread."""
+    """The spill folders and their stores. It belongs to the worker's thread."""
 
     def __init__(
         self, run: Run, worker: Worker, reserves: Reserves | None, folders: Callable[[], list[str]] | None = None
@@ -132,7 +132,7 @@ class Destinations:
         return {folder for folder in self._folders() if is_bucket(folder) and not self._upload_caches.get(folder)}
 
     def point_out_unsuited(self, path: str) -> None:
-        """Long before it is needed, says of each folder that could not take this file why not."""
+        """Says, long before it matters, why each folder that could not take this file could not."""
         self._worker.assert_here()
         device = os.stat(os.path.dirname(path)).st_dev
         for folder in self._run.options.spill:

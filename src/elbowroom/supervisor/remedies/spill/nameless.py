@@ -65,7 +65,7 @@ class SpillNameless(Remedy):
             return False
 
     def _move(self, round: Round, status: os.stat_result, what: str, folder: str) -> bool:
-        """False if this folder will not do. Raises InUse."""
+        """Moves the file to a folder. False if this folder will not do. Raises InUse."""
         hold = round.call
         text = f"moved {what} ({format_size(status.st_size)} so far) to {folder}; it is gone when the job closes it"
         try:

@@ -36,9 +36,9 @@ _STALLED_S = 30.0
 
 
 class ShmSpill:
-    """It has a worker of its own, since the job waits only seconds, and a remedy's copy can take minutes.
+    """The spilled files of /dev/shm. Its public methods are for the service thread.
 
-    The public methods are for the service thread.
+    It has a worker of its own, since the job waits only seconds, and a remedy's copy can take minutes.
     """
 
     def __init__(self, run: Run) -> None:
@@ -54,7 +54,7 @@ class ShmSpill:
 
     @cached_property
     def _overflow_folders(self) -> list[str]:
-        """Not the home, which has a quota, nor the working folder, where the job would find the store."""
+        """The folders to use without a flag: not the home, which has a quota, nor the job's working folder."""
         chosen = self._run.options.overflow
         if chosen:
             return [] if chosen == OVERFLOW_OFF else [os.path.realpath(chosen)]
@@ -90,7 +90,7 @@ class ShmSpill:
             answer(place)
 
     def _begin(self, path: str, size_bytes: int) -> Spilled:
-        """In the first folder that has room to spare. Raises OSError."""
+        """Begins a target in the first folder that has room to spare. Raises OSError."""
         in_use = filter(Store.is_intact, self._destinations.stores)  # the full search is too slow for each small file
         for store in chain(in_use, self._destinations.for_file(path, self._run.shared.shm_device, size_bytes, set())):
             room = room_at(store.path)
@@ -148,7 +148,7 @@ class ShmSpill:
         return lines if has_finished else self._upkeep.finish(may_touch=False)
 
     def _tidy_up(self) -> list[str]:
-        """Also names what earlier runs left beside its stores, since emptying /dev/shm removes only the links."""
+        """The last lines. They also name what earlier runs left, since emptying /dev/shm removes only the links."""
         own = {store.path for store in self._destinations.stores}
         others = {str(path) for store in own for path in Path(store).parent.glob(PREFIX + "*")} - own
         lines = []

@@ -158,7 +158,7 @@ class Spill(Remedy):
         return False
 
     def _move_to_any_store(self, round: Round, status: os.stat_result, more_bytes: int) -> bool:
-        """Raises InUse and Cancelled."""
+        """Moves the held file to the first store that takes it. Raises InUse and Cancelled."""
         hold, size_bytes = round.call, data_bytes(status)
         earlier = self._spilled_links.at_target(hold.path)
         excluded = self._destinations.excluded_folders(round.objections.name_in_cache(hold.path))

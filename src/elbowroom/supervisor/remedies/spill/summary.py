@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def bring_home_what_fits(run: Run, worker: Worker, spilled_links: SpilledLinks, destinations: Destinations) -> None:
-    """From short-lived folders, and all of /dev/shm's. The newest first, since those are what a job resumes from."""
+    """Restores from short-lived folders, and all of /dev/shm's. The newest come first, as a job resumes from them."""
     is_in_shm = spilled_links.is_in_shm
     stores = [store for store in destinations.stores if is_in_shm or why_short_lived(store.path, run.platform)]
     files = [file for file in reversed(spilled_links.all()) if file.store in stores]

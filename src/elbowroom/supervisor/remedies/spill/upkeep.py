@@ -19,7 +19,7 @@ _MOST_LISTED = 20
 
 
 class Upkeep:
-    """`on_event` and `tick` are for the service thread, and the rest for the worker's."""
+    """Keeps the stores in step with the job. Only `on_event` and `tick` run on the service thread."""
 
     def __init__(
         self,
