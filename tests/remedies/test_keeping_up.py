@@ -111,6 +111,7 @@ def test_the_outputs_own_filesystem_is_pointed_out_and_not_promised(elbowroom, d
         (["run", "--spill", "s3://key:secret@bucket", "--", "echo", "started"], {}),
         (["run", "--", "echo", "started"], {"ELBOWROOM_SPILL": "/archive:gs://bucket"}),
         (["room", "--spill", "https://bucket"], {}),
+        (["room", ".", "--spill", "s3://bucket", "--yes"], {}),
     ],
 )
 def test_a_url_is_no_spill_folder(elbowroom, tmp_path, arguments, variables):

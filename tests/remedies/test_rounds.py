@@ -10,10 +10,13 @@ import pytest
 
 from elbowroom.protocol.requests import Request, RequestType
 from elbowroom.supervisor.core.held_call import HeldCall, HoldState
+from elbowroom.supervisor.remedies.remedies import Remedies
 from elbowroom.supervisor.remedies.remedy import Remedy
 from elbowroom.supervisor.remedies.rounds import Rounds
+from elbowroom.supervisor.remedies.spill.spill import Spill
 from elbowroom.supervisor.remedies.worker import Worker
 from elbowroom.supervisor.tracking.disks import Disks
+from support.jobs import wait_until
 
 MORE_THAN_ANY_DISK = 1 << 60
 
@@ -105,7 +108,18 @@ def test_a_mounts_error_is_told_and_the_call_is_answered(rounds_of, worker, hold
     assert (worker.problems, freed) == ([f"cannot make room on {call.mount}: Stale file handle"], [False])
 
 
-def test_the_last_task_may_take_longer_than_the_patience(worker):
+def test_one_remedy_that_is_switched_off_stops_them_all(run, hold, freed):
+    run.options.on_full = "true"
+    remedies = Remedies(run, Disks(run), None, None, None)
+    remedies.before_job()
+    (spill,) = [part for part in run.loop.parts if isinstance(part, Spill)]
+    assert remedies.on_hold(hold())
+    wait_until(lambda: run.loop.run_tasks() or freed)
+    run.loop.tell(lambda part: part is spill and 1 / 0)
+    assert not spill.is_on and not remedies.on_hold(hold())
+
+
+def test_the_last_task_may_take_longer_than_the_timeout(worker):
     done = []
     assert worker.stop(lambda: (time.sleep(1.2), done.append(threading.current_thread().name)), timeout_s=1)
     assert done == ["remedies"]

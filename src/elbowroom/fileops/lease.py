@@ -55,7 +55,8 @@ class FileLease:
             self.status = os.fstat(self.fd)
             if is_alone:
                 _outwait_clock([self])
-                self.confirm()
+                look_for_users([self])
+                self.check()
         except BaseException:
             self.close()
             raise
@@ -75,7 +76,7 @@ class FileLease:
         return self.is_leased and fcntl.fcntl(self.fd, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
     def check(self, *, renamed: bool = False) -> None:
-        """Raises InUse if the file has been opened or changed. Cheap."""
+        """Raises InUse if the file has been opened or changed. `renamed` is by us, which changes its ctime."""
         if self.has_users:
             raise InUse("it is open")
         if self.is_awaited:
@@ -84,11 +85,6 @@ class FileLease:
         same = (now.st_size, now.st_mtime_ns, now.st_mode) == (then.st_size, then.st_mtime_ns, then.st_mode)
         if not same or (not renamed and (now.st_ctime_ns, now.st_nlink) != (then.st_ctime_ns, then.st_nlink)):
             raise InUse("it was changed meanwhile")
-
-    def confirm(self, *, renamed: bool = False) -> None:
-        """`check`, and a search for users that no lease would reveal. `renamed`: by us, which changes its ctime."""
-        look_for_users([self])
-        self.check(renamed=renamed)
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
