@@ -268,7 +268,7 @@ class Supervisor:
     def _finish(self, end: JobEnd) -> None:
         gc.freeze()  # the process is about to end, so collections need not go over the file table again and again
         run = self.run
-        self._server.settle()
+        self._server.drain()
         run.shared.closed = 1  # what the job left running goes on unguarded
         run.loop.catch_up()
         run.loop.run_tasks()

@@ -1,7 +1,6 @@
 """The files that the job has written, kept up to date from its events and from stat."""
 
 import contextlib
-import copy
 import errno
 import os
 import stat
@@ -174,8 +173,10 @@ class FileTable:
 
     def add_second_name(self, file: WrittenFile, path: str) -> None:
         """Follows a hard link as a file of its own, which takes over the first name's share of the totals."""
+        from copy import copy
+
         self._uncount(file)
-        twin = copy.copy(file)
+        twin = copy(file)
         twin.path, twin.replaced = path, False
         self.add(twin)
 

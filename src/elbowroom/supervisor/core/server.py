@@ -76,7 +76,7 @@ class Server:
             del self._clients[client.connection.fileno()]
         on_packet(client, packet)
 
-    def settle(self) -> None:
+    def drain(self) -> None:
         """Returns once everything sent so far has been handed on: callers are read in the order of their arrival."""
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as last:
             last.settimeout(2)
