@@ -70,7 +70,7 @@ def test_a_split_adds_up(used):
 
 
 def test_a_loaders_need_adds_up():
-    batch, queue, making, total = sizes_in(str(LoaderLoad(2, 2, None, 1600, 1_700_000, 0, 1)))
+    batch, queue, making, total = sizes_in(str(LoaderLoad(2, 2, None, 1600, 1_700_000, 1)))
     assert queue == 5 * batch and total == pytest.approx(queue + 2 * making, rel=0.01)
 
 

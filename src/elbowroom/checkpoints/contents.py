@@ -62,5 +62,5 @@ def best_path(pickled: bytes) -> bytes | None:
 
 
 def hides_the_best(pickled: bytes) -> bool:
-    """Lightning's `save_weights_only` leaves out the callbacks, and with them which save is the best."""
+    """Whether Lightning's `save_weights_only` has left out the callbacks, and with them which save is the best."""
     return b"pytorch-lightning_version" in pickled and b"lr_schedulers" not in pickled

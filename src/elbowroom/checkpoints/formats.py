@@ -256,7 +256,7 @@ def _read_records(format: str, skip: Callable[[BinaryIO], None], file: PeekedFil
 
 
 def _read_ocdbt(file: PeekedFile) -> Reading:
-    """Arrays are followed by the node that lists them, except in a file that was ended for being large."""
+    """Reads a file of orbax's store. The node that lists its arrays ends it, unless it was ended for being large."""
     tail = file.read(file.size - _ZIP_COMMENT_BYTES, _ZIP_COMMENT_BYTES)
     at = tail.rfind(streams.OCDBT_STARTS[1])
     if at >= 0 and at + int.from_bytes(tail[at + 4 : at + 12], "little") == len(tail):
@@ -287,7 +287,7 @@ def _parse_safetensors(header: bytes) -> tuple[frozenset[str], int]:
 
 
 def _read_hdf5(file: PeekedFile, head: bytes) -> Reading:
-    """The superblock says where the file ends. Only closing or flushing it brings that up to date."""
+    """Compares the size with the end that the superblock gives. Only a close or a flush brings that up to date."""
     if len(head) < _HEAD_BYTES:
         return Reading("hdf5", CUT_SHORT)
     version = head[8]

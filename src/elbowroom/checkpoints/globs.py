@@ -24,7 +24,7 @@ class Globs:
 
     @classmethod
     def resolved(cls, patterns: Iterable[str]) -> "Globs":
-        """For real paths, which is how the job's files are known."""
+        """The patterns for real paths, which is how the job's files are known."""
         return cls(map(_with_real_start, patterns))
 
     def save_holding(self, path: str) -> str | None:
@@ -45,7 +45,7 @@ def as_glob(pattern: str) -> str:
 
 
 def _may_be_a_save(base: str) -> bool:
-    """`last.ckpt` and `checkpoint-8.tmp` match many a pattern, and must not count as one of the newest."""
+    """Whether a match can count as a save. `last.ckpt` and `checkpoint-8.tmp` match many a pattern, and cannot."""
     name = read_name(base)
     return not name.words & words.UNFINISHED and not (name.words & words.CHOSEN and not name.numbers)
 

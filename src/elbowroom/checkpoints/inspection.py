@@ -279,7 +279,7 @@ def _missing_shards(names: set[str]) -> Iterator[_Fault]:
 
 
 def _short_shards(files: list[_File]) -> Iterator[_Fault]:
-    """A .distcp shard is one archive after another, so only `.metadata` shows a cut between two."""
+    """The .distcp shards that are shorter than `.metadata` says. Nothing else shows a cut between two archives."""
     sizes = {file.name: file.size for file in files}
     for index in (file for file in files if matches(".metadata|*/.metadata", file.name)):
         values = list(pickled_values(start_of(index.path, _INDEX_BYTES)))

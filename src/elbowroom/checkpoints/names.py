@@ -75,7 +75,7 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 @lru_cache(maxsize=1024)  # every save of a series has the same names in it
 def may_hold_state(file_name: str) -> bool:
-    """A quick test that turns most files away unparsed."""
+    """Whether a file is worth a closer look, by a quick test that turns most away unparsed."""
     suffix = split_suffix(file_name)[1]
     lowered = file_name.lower()
     return suffix in _SUFFIXES or (not suffix and ("checkpoint" in lowered or "ckpt" in lowered))

@@ -83,7 +83,10 @@ def _series(folder: str, drafts: list[Draft], settled_before: float, homes: Coll
 
 
 def _named_series(placed: list[_Placed], named: Globs, settled_before: float) -> Iterator[Series]:
-    """Matches with the same numbers are one save. They go by time, since a later run may have begun again at 0."""
+    """The series that `--checkpoints` names, one to a folder.
+
+    Matches with the same numbers are one save. Saves go by time, since a later run may have begun again at 0.
+    """
     grouped: dict[str, dict[tuple[int, ...], list[_Placed]]] = {}
     for root, file in placed:
         parent, _, base = root.rpartition(os.sep)
@@ -177,7 +180,7 @@ def _by_step_folder(files: Iterable[SeenFile], depth: int) -> dict[str, list[See
 
 
 def _place_loose(files: list[SeenFile]) -> Iterator[_Placed]:
-    """A framework's save is one save under any name: `last/custom_checkpoint_1.pkl` is no series."""
+    """Places the files outside numbered saves. A framework's folder, such as `last/`, is one save under any name."""
     bases: dict[str, set[str]] = {}
     for file in files:
         folder, _, base = file.path.rpartition(os.sep)
@@ -269,7 +272,7 @@ def _repeats(piece: str, step: tuple[int, ...]) -> bool:
 
 
 def _are_items(drafts: list[Draft]) -> bool:
-    """`17.pt` and `graph_17.pt` are taken for data, unless their numbers advance like a step counter's."""
+    """Whether these are data, like `17.pt` and `graph_17.pt`, whose numbers do not advance like a step counter's."""
     name = next(iter(drafts[0].roots.values()))
     if drafts[0].is_folder or not name.step or name.counts_time or (name.says_state and name.words):
         return False
@@ -299,7 +302,7 @@ def _is_more_than_a_save(draft: Draft) -> bool:
 
 
 def _holds_results(draft: Draft) -> bool:
-    """`epoch_3/` with a model and its predictions is more than a checkpoint."""
+    """Whether a folder such as `epoch_3/` has predictions beside its model, which makes it more than a checkpoint."""
     if any(name.words & words.CHECKPOINT for name in draft.roots.values()) or draft.file_names & words.ORBAX_FILES:
         return False
     return any(

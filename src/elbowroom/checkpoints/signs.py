@@ -53,7 +53,7 @@ def count_time(drafts: list[Draft]) -> bool:
 
 
 def are_named_by_step(drafts: list[Draft]) -> bool:
-    """`checkpoint-500`, `checkpoint-1000`. Where the files record counters, it is those that have to agree."""
+    """Whether they are named like `checkpoint-500`, `checkpoint-1000`, and no counter in the files could say more."""
     has_counters = any(file.contents.counters for draft in drafts for file in draft.files)
     return _say_checkpoint(drafts) and not has_counters and _advance_evenly(drafts)
 
@@ -141,7 +141,7 @@ def _self_numbered(drafts: list[Draft]) -> list[int]:
 
 
 def _may_be_pieces(folder: str, drafts: list[Draft]) -> bool:
-    """Files that lie in the folder of one step, or that each came from a process of its own, as from ranks."""
+    """Whether the files lie in the folder of one step, or each came from a process of its own, as from ranks."""
     around = read_name(os.path.basename(folder))
     if around.counts_time or (around.step and "checkpoint" in around.words):
         return True
@@ -153,7 +153,7 @@ def _may_be_pieces(folder: str, drafts: list[Draft]) -> bool:
 
 
 def _are_of_one_size(drafts: list[Draft]) -> bool:
-    """`model_128.pt` and `model_256.pt` may be models of different widths."""
+    """Whether the sizes are alike. `model_128.pt` and `model_256.pt` may be models of different widths."""
     sizes = [draft.size_bytes for draft in drafts[:-1] if draft.is_finished]
     sizes += [drafts[-1].size_bytes] if sizes and drafts[-1].size_bytes > sizes[-1] else []
     return all(max(pair) <= min(pair) * _SIMILAR_SIZE for pair in pairwise(sizes))
@@ -194,7 +194,7 @@ def _place(folder: str, homes: Collection[str]) -> Name | None:
 
 
 def _is_among_several(folder: str, homes: Collection[str]) -> bool:
-    """In `ensemble/checkpoints/` a number may count the models, unlike in `ensemble/member_2/`."""
+    """Whether a number may count models here, as in `ensemble/checkpoints/` but not in `ensemble/member_2/`."""
     while folder.strip(os.sep) and folder not in homes:
         folder, _, base = folder.rpartition(os.sep)
         if read_name(base).words & words.SEVERAL_MODELS:
@@ -205,7 +205,7 @@ def _is_among_several(folder: str, homes: Collection[str]) -> bool:
 
 
 def _is_for_results(place: Name) -> bool:
-    """`val_predictions` and `ensemble`, but neither `outputs` nor `image_classifier`, nor a setting like `batch_32`."""
+    """Whether a folder is like `val_predictions` or `ensemble`, unlike `outputs`, `image_classifier` or `batch_32`."""
     if place.words & words.SEVERAL_MODELS:
         return True
     return place.last_word in words.DATA - words.PLACES and not place.words & (words.STATE | words.SAVES)

@@ -91,7 +91,7 @@ def skip_msgpack(file: BinaryIO) -> None:
 
 
 def skip_ocdbt(file: BinaryIO) -> None:
-    """The files of orbax's store hold compressed arrays and tree nodes, back to back."""
+    """Skips the compressed arrays and tree nodes that a file of orbax's store holds back to back."""
     while start := file.read(4):
         if start in OCDBT_STARTS:
             file.seek(max(0, _number(file, 8) - 12), io.SEEK_CUR)
@@ -102,7 +102,7 @@ def skip_ocdbt(file: BinaryIO) -> None:
 
 
 def _skip_zstd_frame(file: BinaryIO) -> None:
-    """RFC 8878, section 3.1.1."""
+    """Skips one frame, as RFC 8878 lays it out in section 3.1.1."""
     flags = _number(file, 1)
     is_one_segment = flags >> 5 & 1
     header_bytes = (not is_one_segment) + (0, 1, 2, 4)[flags & 3] + (is_one_segment, 2, 4, 8)[flags >> 6]

@@ -85,7 +85,7 @@ def _lacks_its_end(draft: Draft) -> bool:
 
 
 def _is_full_size(draft: Draft, earlier: Draft | None, later: Draft | None) -> bool:
-    """A save that is smaller than the one before counts only once the next one shows that saves did shrink."""
+    """Whether a save is large enough. One that is smaller than the last counts only if the next is as small."""
     share = _SAME_SIZE_IF_DOUBTFUL if any(file.is_doubtful for file in draft.files) else SAME_SIZE
     if earlier and draft.size_bytes >= earlier.size_bytes * share:
         return True

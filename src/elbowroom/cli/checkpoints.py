@@ -90,17 +90,23 @@ def _row(name: str, inventory: Inventory, inspected: InspectedSeries, save: Chec
         return name, save.size_bytes, f"{found.state.upper()}: {found.reason}"
     notes = [f"unknown ({found.reason})" if found.state == "unknown" else found.state]
     if inspected.series.is_numbered:
-        link, naming = inspected.pointers.link_to(save), inspected.pointers.file_naming(save)
-        if save is inspected.best:
-            notes.append("best")
-        elif link:
-            notes.append(f"linked from {os.path.basename(link)}")
-        elif naming and not is_within(naming, save.path):
-            notes.append(f"named in {os.path.basename(naming)}")
-        notes += ["newest"] * (save is inspected.newest)
-    is_away = inventory.size_here([save]) < save.size_bytes
-    notes += ["spilled"] * (is_away and any(os.path.islink(file.path) for file in save.files))
+        notes += _marks(inspected, save)
+    if inventory.size_here([save]) < save.size_bytes and any(os.path.islink(file.path) for file in save.files):
+        notes.append("spilled")
     return name, save.size_bytes, ", ".join(notes)
+
+
+def _marks(inspected: InspectedSeries, save: Checkpoint) -> Iterator[str]:
+    """What singles a save out from its series."""
+    link, naming = inspected.pointers.link_to(save), inspected.pointers.file_naming(save)
+    if save is inspected.best:
+        yield "best"
+    elif link:
+        yield f"linked from {os.path.basename(link)}"
+    elif naming and not is_within(naming, save.path):
+        yield f"named in {os.path.basename(naming)}"
+    if save is inspected.newest:
+        yield "newest"
 
 
 def _table(rows: list[tuple[str, int, str]]) -> Iterator[str]:

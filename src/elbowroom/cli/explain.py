@@ -43,7 +43,7 @@ def _verdict(sources: list[str]) -> Verdict:
 
 
 def _is_checkpoint(path: str) -> bool:
-    """By its name, or else by its contents if a log could be so named too."""
+    """Whether a file is a checkpoint: by its name, or else by its contents if a log could be so named too."""
     if path.endswith((".log", ".out", ".err", ".txt")) or not os.path.isfile(path):
         return False
     from elbowroom.checkpoints import formats, names, words

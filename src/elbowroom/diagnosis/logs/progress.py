@@ -182,6 +182,7 @@ class JobProgress:
         return finished or self.steps_between(line.end, self.end) >= _FAR_ON
 
     def _bug_in(self, start: int, end: int) -> bool:
+        """Whether a fault of the program's own was raised in this stretch."""
         positions = self._bugs[bisect_left(self._bugs, start) : bisect_left(self._bugs, end)]
         lines = map(self.log.line_at, positions[-5:])
         # Libraries also print the errors of optional imports, without a traceback.

@@ -28,7 +28,7 @@ _CONSEQUENCE = re.compile(
 
 
 def _statements(log: Log, start: int, end: int) -> Iterator[tuple[int, str]]:
-    """The position of each line, and its letters, which stay the same while times and numbers change."""
+    """The position of each line that can mark a start, and its letters, which stay while times and numbers change."""
     for match in _STATEMENT.finditer(log.original, start, end):
         letters = _NOT_LETTERS.sub("", match[0])
         if len(letters) >= _FEWEST_LETTERS and " " in match[0]:

@@ -72,7 +72,7 @@ def last_climb(samples: list[MemoryRecord], top_bytes: int, ended: float) -> Cli
 
 
 def growth_over_steps(journal: Journal, samples: list[MemoryRecord], top_bytes: int, ended: float) -> RamGrowth | None:
-    """Memory that rose all through the later steps that were seen, or else through the later checkpoints."""
+    """The rise of memory all through the later steps that were seen, or else through the later checkpoints."""
     steps = [(each["t"], int(step)) for each in journal.all("progress") if (step := each.get("step"))]
     if not steps and (latest := journal.last("gpu_job")):  # on a GPU, any loop's optimizer steps are counted
         steps = [(each["t"], step) for each in journal.all("gpu_job", pid=latest["pid"]) if (step := each["step"])]

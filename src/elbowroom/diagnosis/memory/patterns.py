@@ -30,12 +30,11 @@ class LoaderLoad:
     batch_size: int | None
     batch_bytes: int
     making_bytes: int
-    held_s: float
     copies: int
     was_growing: bool = False
 
     def need_bytes(self, workers: int | None = None, prefetch: int | None = None) -> int:
-        """With its queue full, a batch in the trainer's hands, and every worker making one."""
+        """What it needs with its queue full, a batch in the trainer's hands, and every worker making one."""
         workers, prefetch = workers or self.workers, prefetch or self.prefetch_factor
         batch, making = self.batch_bytes, self.making_bytes
         return int(self.copies * ((workers * prefetch + 1) * batch + workers * max(0, making - batch)))
@@ -80,6 +79,7 @@ class Usage:
 
 
 def usage_until(journal: Journal, at: float, *, was_killed: bool = False) -> Usage:
+    """What the journal shows of memory up to a failure at that time."""
     samples = [record for record in journal.all("memory") if record["t"] <= at + 1]
     # A job that has yet to enter its cgroup, or is leaving it as it dies, is sampled as part of the whole machine.
     samples = [sample for sample in samples if sample["kind"] != "host"] or samples
@@ -204,14 +204,13 @@ def _load_of(journal: Journal, alike: list[LoaderRecord], at: float) -> LoaderLo
         batch_size=largest["batch_size"],
         batch_bytes=batch_bytes,
         making_bytes=largest["making_bytes"] or 0,
-        held_s=largest["held_s"],
         copies=len({record["rank"] for record in alike}),
         was_growing=batch_bytes > 1.05 * halfway[-1],
     )
 
 
 def _batch_bytes(split: ProcessesRecord, loader: LoaderLoad | None) -> int:
-    """Batches that are queued or being made. Those that are not tensors, or are pinned, wait in a process's pages."""
+    """The size of the batches that are queued or being made. Pinned ones and non-tensors wait in a process's pages."""
     if not loader:
         return int(split["queued_bytes"])
     making = loader.copies * loader.workers * loader.making_bytes

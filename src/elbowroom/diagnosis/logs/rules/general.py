@@ -39,7 +39,7 @@ _COUNTED = r"|too many|(?:reached|hit)(?: the)? (?:max|maximum|limit)(?: number|
 
 
 def _short_of(*names: str, before: str = "", after: str = "", unless_after: tuple[str, ...] = ()) -> list[Phrase]:
-    """`before` and `after` add ways of running out that suit only these resources."""
+    """The phrases for running out of these resources. `before` and `after` add ways that suit only them."""
     lead = rf"(?:{_LACK}{before})(?: (?:{_QUALIFIER})){{0,4}} "
     trail = rf"(?: (?:{_LINK})){{0,4}}:? (?:{_GONE}{after})\b"
     return [Around(name, lead=lead, trail=trail, unless_after=unless_after) for name in names]
@@ -53,7 +53,7 @@ def _at_the(*limits: str) -> list[Phrase]:
 
 
 def _ended_for(name: str) -> list[Phrase]:
-    """Schedulers let each site word its own policy, but all name an action and a resource's use."""
+    """The phrases for a job that a scheduler ended: each site words its own, but all name an action and a use."""
     action = r"(?:killed|evicted|held|on hold|removed|terminated|aborted|stopped)\b[^.;\r\n]{0,40}"
     use = rf"{name} (?:usage|use|limits?|consumption|constraints|pressure|space)"
     return [
