@@ -94,6 +94,23 @@ def test_a_damaged_zip_directory_neither_counts_nor_gives_a_traceback(tmp_path):
     assert room(tmp_path, "--keep", "1") == ["epoch=2.ckpt", "epoch=3.ckpt"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "note",
+    [
+        "20\r\n",
+        'step: "20"\n',
+        "{'epoch': '20'}",
+        "model_epoch200.pt, model_epoch20.pt, model_epoch300.pt",
+    ],
+)
+def test_a_note_spares_the_save_that_it_names_however_it_was_written(tmp_path, note, encoding):
+    for epoch in (2, 20, 30, 40):
+        aged(torch_file(tmp_path / f"model_epoch{epoch}.pt", 1000), 600 * epoch)
+    (tmp_path / "best.txt").write_bytes(note.encode(encoding))
+    assert room(tmp_path, "--keep", "1") == ["best.txt", "model_epoch20.pt", "model_epoch40.pt"]
+
+
 def test_thin_spares_the_best_save_as_a_run_does(tmp_path):
     room(trainer_saves(tmp_path, [5, 10, 15], best=5), "--thin", "1")
     assert sorted(path.parent.name for path in tmp_path.glob("*/optimizer.pt")) == ["checkpoint-15", "checkpoint-5"]

@@ -127,6 +127,12 @@ def test_a_notebook_is_judged_by_the_last_cell_to_run_short():
     assert explain(notebook(FULL_GPU, full_disk, order=[9, 2])).cause == "gpu-memory"
 
 
+def test_a_cell_that_ran_short_is_found_among_many_that_only_warn_in_the_same_words():
+    warns = [{"output_type": "stream", "text": ["WARNING: CUDA out of memory, skipping batch\n"]}] * 12
+    verdict = explain(notebook(*warns, raised("RuntimeError", "CUDA out of memory"), *warns))
+    assert verdict.cause == "gpu-memory" and verdict.evidence[0].startswith("cell 13, ")
+
+
 def test_a_cell_that_ends_without_an_error_has_survived_its_warnings():
     assert explain(notebook(printed("WARNING: CUDA out of memory\n"), printed("not enough memory\n"))).cause == "none"
 

@@ -1,5 +1,6 @@
 """Finds what still points to an old checkpoint: a symlink, or a framework's own state. It only reads."""
 
+import codecs
 import contextlib
 import os
 import re
@@ -19,7 +20,7 @@ _PLAIN_BYTES = MIB
 _MOST_ENTRIES = 50_000
 _GLANCED_FOLDERS, _GLANCED_ENTRIES = 100, 1000  # of the other folders beside a series, which may hold whole data sets
 _DIGIT = re.compile(rb"[0-9]")
-_STEP = rb"""(?:step|epoch|iter\w*)["']?\s*[:=]\s*(\d+)"""
+_STEP = rb"""(?:step|epoch|iter\w*)["']?\s*[:=]\s*["']?(\d+)"""
 _ANY_STEP = re.compile(_STEP, re.IGNORECASE)
 _BEST_STEP = re.compile(rb"""best[\w ]{0,20}(?:["']:\s*\{[^{}]{0,200}?)?""" + _STEP, re.IGNORECASE)
 
@@ -142,8 +143,15 @@ def _state_in(path: str) -> bytes:
     with contextlib.suppress(OSError):
         if _STATE_FILE.search(name) and os.path.getsize(path) <= limit:
             # TensorFlow also lists every save that it has not yet rotated out, which singles out none.
-            return re.sub(rb"(?m)^all_model_checkpoint_.*", b"", start_of(path, limit))
+            return re.sub(rb"(?m)^all_model_checkpoint_.*", b"", _as_utf8(start_of(path, limit)))
     return b""
+
+
+def _as_utf8(text: bytes) -> bytes:
+    """Undoes the byte order marks and the UTF-16 in which Windows saves a note."""
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return text.decode("utf-16", "replace").encode()
+    return text.removeprefix(codecs.BOM_UTF8)
 
 
 def lightning_pickle(path: str) -> bytes:
