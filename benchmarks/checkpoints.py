@@ -2,8 +2,9 @@
 
     python benchmarks/checkpoints.py
 
-The target is 2 s for 1,000 saves, and a time that grows no faster than their number. The tensors are tiny, since only
+The target is 0.5 s for 1,000 saves, and a time that grows no faster than their number. The tensors are tiny, since only
 the ends of a file are read, but there are as many as in a small transformer, and each state holds the log so far.
+The last column compares its CPU time with that of a Python that only reads the start of each file.
 """
 
 import argparse
@@ -21,6 +22,13 @@ from io import BytesIO
 from pathlib import Path
 
 TENSORS = 100
+BARE_READ = """
+import os, sys
+for folder, _, names in os.walk(sys.argv[1]):
+    for name in names:
+        with open(os.path.join(folder, name), "rb") as file:
+            file.read(64)
+"""
 
 
 def torch_file(tensors):
@@ -54,14 +62,18 @@ def make_saves(folder, count):
             (save / name).write_bytes(data)
 
 
-def measure(folder, count):
-    """Seconds on the clock, and of the processor."""
+def measure(*arguments):
+    """Runs Python. Returns the seconds on the clock, those of the processor, and the output."""
     before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    command = [sys.executable, "-m", "elbowroom", "checkpoints", folder]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    output = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
     seconds, after = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
+    return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, output
+
+
+def one_round(folder, count):
+    seconds, cpu_seconds, output = measure("-m", "elbowroom", "checkpoints", folder)
     assert output.count("  whole") == count and "--thin 1" in output, output[-1000:]
-    return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return seconds, cpu_seconds, cpu_seconds / measure("-c", BARE_READ, folder)[1]
 
 
 def main():
@@ -69,14 +81,14 @@ def main():
     parser.add_argument("--saves", type=int, nargs="+", default=[250, 500, 1000, 2000])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    print("saves  seconds  CPU seconds  CPU ms a save")
+    print("saves  seconds  CPU seconds  CPU ms a save  x a bare read")
     for count in args.saves:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["ELBOWROOM_HOME"] = os.path.join(scratch, "home")
             make_saves(folder := Path(scratch, "out"), count)
-            rounds = [measure(folder, count) for _ in range(args.rounds)]
-        seconds, cpu_seconds = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{count:5}  {seconds:7.2f}  {cpu_seconds:11.2f}  {1000 * cpu_seconds / count:13.2f}")
+            rounds = [one_round(folder, count) for _ in range(args.rounds)]
+        seconds, cpu_seconds, ratio = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{count:5}  {seconds:7.2f}  {cpu_seconds:11.2f}  {1000 * cpu_seconds / count:13.2f}  {ratio:13.1f}")
 
 
 if __name__ == "__main__":

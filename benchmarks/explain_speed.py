@@ -1,4 +1,4 @@
-"""Time and memory of `elbowroom explain` on huge logs of several shapes, and on a small one.
+"""Time and memory of `elbowroom explain` on huge logs of several shapes, and of `explain()` too on small inputs.
 
 Each huge log has its failure in the middle, so all of it must be read. Where the steps start anew after it, it is
 an earlier run's, and has to be mentioned. Needs room for one log in the temporary folder.
@@ -27,6 +27,7 @@ OSError: [Errno 122] Disk quota exceeded
 """
 STEP = "2025-03-01 12:00:{:02} INFO epoch 3 step {}/90000 loss={:.4f} lr=0.0003 memory: {} MB data_time 0.01\n"
 PIECE_BYTES = 1 << 20
+CALL = "import sys, elbowroom; assert elbowroom.explain({}).cause == 'quota'"
 
 
 def shapes() -> dict[str, bytes]:
@@ -66,19 +67,49 @@ def measure(*command: object) -> tuple[float, float, int, bytes]:
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak, output
 
 
+def notebook(cell_count: int, output: bytes) -> bytes:
+    """One in which every cell prints `output`, and the middle one fails."""
+    texts = [output + FAILURE * (number == cell_count // 2) for number in range(cell_count)]
+    outputs = [{"output_type": "stream", "text": text.decode().splitlines(keepends=True)} for text in texts]
+    return json.dumps({"cells": [{"cell_type": "code", "outputs": [each]} for each in outputs], "nbformat": 4}).encode()
+
+
+def median_seconds(*command: object) -> tuple[float, float]:
+    """How long a command takes, and that as a multiple of an empty Python's time."""
+    pairs = [(measure(*command)[0], measure("-c", "pass")[0]) for _ in range(7)]
+    seconds, bare_s = map(statistics.median, zip(*pairs, strict=True))
+    return seconds, seconds / bare_s
+
+
+def time_small_inputs(path: Path) -> bool:
+    """Prints each time, start-up included, and returns whether the small log met its target."""
+    steps = shapes()["training"]
+    inputs = {
+        "small log": steps[:5000] + FAILURE,
+        "500 kB log": steps[:500_000] + FAILURE,
+        "small notebook": notebook(30, steps[:1000]),
+        "6 MB notebook": notebook(300, steps[:20_000]),
+    }
+    times = {}
+    for name, data in inputs.items():
+        path.write_bytes(data)
+        times[f"{name}, command"] = median_seconds("-m", "elbowroom", "explain", path)
+        times[f"{name}, explain()"] = median_seconds("-c", CALL.format("open(sys.argv[1], 'rb').read()"), path)
+    times["exception, explain()"] = median_seconds("-c", CALL.format("OSError(122, 'Disk quota exceeded')"))
+    print("small inputs   target 200 ms for the small log")
+    for name, (seconds, ratio) in times.items():
+        print(f"  {name:26} {seconds * 1000:5.0f} ms, {ratio:.1f}x an empty Python")
+    return times["small log, command"][0] <= TARGET_SMALL_S
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=parse_size, default=10**9, help="of each huge log (default 1GB)")
     size_bytes = parser.parse_args().size
     allowed_s = max(TARGET_S_PER_GB * size_bytes / 1e9, 2)
-    met = True
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "train.log")
-        log.write_bytes(shapes()["training"][:5000] + FAILURE)
-        pairs = [(measure("-m", "elbowroom", "explain", log)[0], measure("-c", "pass")[0]) for _ in range(15)]
-        small_s, bare_s = map(statistics.median, zip(*pairs, strict=True))
-        print(f"small log: {small_s * 1000:.0f} ms, {small_s / bare_s:.1f}x an empty Python   target 200 ms")
-        met &= small_s <= TARGET_SMALL_S
+        met = time_small_inputs(log)
         print(f"{format_size(size_bytes)} logs   target {allowed_s:.0f} s and 100 MB")
         for name, piece in shapes().items():
             write_log(log, piece, size_bytes)
