@@ -7,13 +7,10 @@ a capital: `MemoryError` is found in `ArrowMemoryError`.
 
 import re
 import string
-import sys
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import product
 
-WORD = 8
-LONG = 2 * WORD - 1
 _WORTH_INDEXING = 20_000
 _CHOICE = re.compile(r"\{([^{}]*)\}")
 _TOKEN = re.compile(r"( \* |[*# ])")
@@ -31,13 +28,9 @@ def letters_of(data: bytes) -> bytes:
     return data.translate(_LOWER, _NOT_LETTERS)
 
 
-def words_of(letters: bytes) -> "memoryview[int]":
-    """`letters` as 8-byte integers. Any occurrence of a LONG anchor covers one of them whole."""
-    return memoryview(letters)[: len(letters) // WORD * WORD].cast("Q")
-
-
-def word_at(anchor: bytes, start: int) -> int:
-    return int.from_bytes(anchor[start : start + WORD], sys.byteorder)
+def _quads(letters: bytes) -> "memoryview[int]":
+    """The letters in groups of four, as integers."""
+    return memoryview(letters)[: len(letters) // 4 * 4].cast("I")
 
 
 class Text:
@@ -49,7 +42,7 @@ class Text:
         self.lower = original.replace("\u0130", "I").lower()  # the one letter whose lower case is longer
         self._letters = letters_of(original.encode("ascii", "ignore"))
         is_indexed = whole is None and len(self._letters) > _WORTH_INDEXING
-        self._words = set(words_of(self._letters)) if is_indexed else None
+        self._index = set(_quads(self._letters)) if is_indexed else None
         self._possible: dict[Phrases, list[Phrase]] = {}
 
     @cached_property
@@ -65,8 +58,8 @@ class Text:
         return self._possible[phrases]
 
     def has(self, anchor: bytes) -> bool:
-        words = self._words if len(anchor) >= LONG else None
-        if words is not None and words.isdisjoint(word_at(anchor, start) for start in range(WORD)):
+        # Wherever an anchor stands, its groups from one of its first four letters on are groups of the text too.
+        if self._index and not any(self._index.issuperset(_quads(anchor[start:])) for start in range(4)):
             return False
         return anchor in self._letters
 

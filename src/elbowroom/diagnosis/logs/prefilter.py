@@ -5,14 +5,17 @@ reduced to its letters and viewed as 8-byte integers. Any occurrence of an ancho
 integers whole, so one set intersection tells which of hundreds of anchors a block may hold.
 """
 
+import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from elbowroom.diagnosis.logs.phrases import LONG, WORD, letters_of, word_at, words_of
+from elbowroom.diagnosis.logs.phrases import letters_of
 from elbowroom.diagnosis.logs.rules import RULES
 
 BLOCK_BYTES = 32 << 10
+_WORD = 8
+_LONG = 2 * _WORD - 1
 _HEAD_BLOCKS, _TAIL_BLOCKS = 2, 16  # always read: the head shows the platform, and the tail the end
 _MOST_KEPT = 32  # of first occurrences, and of last ones
 _MOST_FALSE_ALARMS = 20
@@ -36,6 +39,14 @@ class Excerpt(NamedTuple):
     data: bytes
 
 
+def _words_of(letters: bytes) -> "memoryview[int]":
+    return memoryview(letters)[: len(letters) // _WORD * _WORD].cast("Q")
+
+
+def _word_at(anchor: bytes, start: int) -> int:
+    return int.from_bytes(anchor[start : start + _WORD], sys.byteorder)
+
+
 class _Anchors:
     """The rules' long anchors, each watched through eight of its words: one for each way in which it can be aligned."""
 
@@ -43,25 +54,25 @@ class _Anchors:
         self._false_alarms: Counter[tuple[bytes, int]] = Counter()
         self._watched: dict[int, list[tuple[bytes, int]]] = {}
         for anchor in {phrase.anchor for rule in RULES for phrase in rule.phrases.all}.union(_LONG_SIGNS):
-            for start in range(WORD if len(anchor) >= LONG else 0):
+            for start in range(_WORD if len(anchor) >= _LONG else 0):
                 self._watch(anchor, start)
 
     def _watch(self, anchor: bytes, start: int) -> None:
-        self._watched.setdefault(word_at(anchor, start), []).append((anchor, start))
+        self._watched.setdefault(_word_at(anchor, start), []).append((anchor, start))
 
     def _move_on(self, anchor: bytes, start: int) -> None:
         """Watches an anchor's next word in place of one that is common in this log, until all have proved common."""
-        self._watched[word_at(anchor, start)].remove((anchor, start))
+        self._watched[_word_at(anchor, start)].remove((anchor, start))
         self._false_alarms[anchor, start] += 1
         if self._false_alarms[anchor, start] < _MOST_FALSE_ALARMS:
-            self._watch(anchor, start + WORD if start + 2 * WORD <= len(anchor) else start % WORD)
+            self._watch(anchor, start + _WORD if start + 2 * _WORD <= len(anchor) else start % _WORD)
 
     def found_in(self, data: bytes) -> list[bytes]:
         if b" " not in data:  # encoded data, such as an image; it is the slowest to sift and holds no message
             return []
         letters = letters_of(data)
         verdicts = {anchor: anchor in letters for anchor in _SHORT_SIGNS}
-        for word in self._watched.keys() & words_of(letters):
+        for word in self._watched.keys() & _words_of(letters):
             for anchor, start in tuple(self._watched[word]):
                 if anchor not in verdicts:
                     verdicts[anchor] = anchor in letters
