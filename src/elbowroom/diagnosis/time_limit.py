@@ -34,7 +34,7 @@ def with_time_limit(fault: Fault, journals: Sequence[Journal]) -> Verdict | None
         cause="none",
         confidence=confidence,
         summary="Slurm ended the job at its time limit; it did not run out of room",
-        evidence=_state_of_files(journal, at, is_only_node=len(journals) == 1),
+        evidence=_files_at_the_end(journal, at, is_only_node=len(journals) == 1),
         fixes=["ask for more time (sbatch --time), or resume from the newest checkpoint in another job"],
     )
 
@@ -53,7 +53,7 @@ def _was_waiting(journal: Journal, at: float) -> bool:
     return shortage is not None and (shortage.record["k"] == "hold" or shortage.record["t"] >= at - 1)
 
 
-def _state_of_files(journal: Journal, at: float, *, is_only_node: bool) -> list[str]:
+def _files_at_the_end(journal: Journal, at: float, *, is_only_node: bool) -> list[str]:
     cwd, failure, lines = journal.start.get("cwd"), journal.last("failure"), []
     if failure and failure["t"] >= at:
         lines.append(f"as it was ending, {short_path(failure['path'], cwd)} got {failure['errno']}: do not load it")
