@@ -9,10 +9,9 @@ import time
 from functools import lru_cache
 from typing import BinaryIO
 
-from elbowroom.libc import SEEK_HOLE
-
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 _NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)
+_SEEK_HOLE = getattr(os, "SEEK_HOLE", 4)  # as in `libc`, which `elbowroom plan` must not load
 _BLOCK_BYTES = 4096
 _WRITE_LEASE = re.compile(rb"LEASE +\w+ +WRITE +-?\d+ \w+:\w+:(\d+)")
 _POLLS_PER_S = 50  # of the kernel's list of locks, which can be long
@@ -64,7 +63,7 @@ class PeekedFile:
     def has_holes(self) -> bool:
         """Whether a part of it was never written, as far as the filesystem tells."""
         try:
-            return self.size > 0 and os.lseek(self._fd, 0, SEEK_HOLE) < self.size
+            return self.size > 0 and os.lseek(self._fd, 0, _SEEK_HOLE) < self.size
         except OSError:
             return False
 
