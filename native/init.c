@@ -20,7 +20,7 @@
 /* Returns whether the process is now guarded. */
 EXPORT int elbowroom_attach(const char *socket_name, const char *page_path)
 {
-    struct page *page = find_supervisor(socket_name, page_path);
+    struct shared_state *page = find_supervisor(socket_name, page_path);
     if (!page) {
         return false;
     }

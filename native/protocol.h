@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <stdint.h>
 
-#define PROTOCOL_VERSION 7
+#define PROTOCOL_VERSION 8
 
 #define NAME_SLOTS (1 << 18)
 #define CELL_BYTES 128
@@ -67,55 +67,89 @@ struct quota {
     int64_t left_bytes;
 };
 
-/* One memory page of settings, a filter of file names and a ring of events, mapped by every process of the job.
- * Times are CLOCK_MONOTONIC milliseconds. */
-struct page {
-    int64_t version;
-    int64_t closed;           /* the supervisor has ended in good order */
-    int64_t observe;          /* report, and change nothing */
+/* How long calls wait for room; see core/hold.h. */
+struct hold_state {
     int64_t wait_ms;          /* negative: forever */
+    int64_t holds_all;        /* the user has chosen `wait_ms`, so it applies to every call */
+    int64_t started_ms;       /* of the run */
     int64_t latest_end_ms;    /* no hold goes on past this; 0: no such time */
     int64_t given_up;         /* calls no longer wait for people; set by either side, cleared by the supervisor */
-    int64_t remedies;         /* a flag allows a remedy, so ask even after giving up */
-    int64_t can_move;         /* a file that meets a per-file cap can go elsewhere */
-    int64_t silent;           /* the supervisor did not answer; set by the library, cleared by the supervisor */
-    int64_t paused_until_ms;  /* a remedy is changing names, or needs the room that it freed: calls wait */
-    int64_t writes_under_way; /* their count in the low half; the supervisor writes it off by changing the high half */
+    int64_t rearmed_ms;       /* a process that got INT or TERM before this time waits again */
     int64_t answered_ms;      /* when a held call last got its first answer; set by the library */
     int64_t held_calls;       /* about how many wait; the more there are, the less often each tries by itself */
     int64_t working_until_ms; /* a remedy is making progress, so holds outlast their deadline */
-    int64_t shm_device;       /* of /dev/shm; 0 when it is no filesystem of its own */
-    int64_t shm_budget;       /* bytes of new segments that RAM has room for; past it, ask for a place */
-    int64_t shm_commit_bytes; /* with no more than this free in /dev/shm, a segment takes its pages at once */
-    int64_t lost_events;      /* events other than EVENT_WRITE that did not fit in the ring */
-    int64_t lost_writes;
-    int64_t head;             /* cells taken by the job */
-    int64_t tail;             /* cells read by the supervisor */
-    int64_t rearmed_ms;       /* a process that got INT or TERM before this time waits again */
-    int64_t lift_limit_bytes; /* writes do not grow a lifted file past this: RAM would run out */
-    int64_t keep_free_bytes;  /* nor does a lifted file leave less than this on its disk */
-    int64_t shm_left_bytes;   /* what /dev/shm will have free once the segments now taking their pages have them */
-    int64_t shm_left_until_ms;
-    int64_t shm_promised_bytes; /* all that segments were ever sized to without taking their pages */
-    int64_t shm_settled_bytes;  /* how much of that the supervisor has found touched or gone */
-    int64_t name_changes;       /* the job's renames and new symlinks so far */
+};
+
+/* Keeps the job's calls back while a remedy changes names, or needs the room that it freed; see core/link.h. */
+struct pause_state {
+    int64_t paused_until_ms;
+    int64_t writes_under_way; /* their count in the low half; the supervisor writes it off by changing the high half */
+};
+
+/* What makes a call wait before it has failed; see write/early_hold.h. */
+struct early_hold_state {
+    uint64_t spared_devices[SPARED_SLOTS]; /* where an unseen program has files open; the first 0 ends the list */
+    struct expected_file expected_files[EXPECTED_SLOTS];
+};
+
+/* What the writers to network mounts share; see write/remote.h. */
+struct remote_state {
     struct quota quotas[QUOTA_SLOTS];
     int32_t flush_locks[FLUSH_LOCKS];
-    char padding[4096 - 29 * 8 - FLUSH_LOCKS * 4 - QUOTA_SLOTS * 16 - LINK_TEXT_BYTES - 64];
+};
+
+/* The room in /dev/shm, and for what is lifted out of it; see shm/lift.h. */
+struct shm_state {
+    int64_t device;           /* 0 when /dev/shm is no filesystem of its own */
+    int64_t budget;           /* bytes of new segments that RAM has room for; past it, ask for a place */
+    int64_t commit_bytes;     /* with no more than this free in /dev/shm, a segment takes its pages at once */
+    int64_t lift_limit_bytes; /* writes do not grow a lifted file past this: RAM would run out */
+    int64_t keep_free_bytes;  /* nor does a lifted file leave less than this on its disk */
+    int64_t left_bytes;       /* what /dev/shm will have free once the segments now taking their pages have them */
+    int64_t left_until_ms;
+    int64_t promised_bytes;            /* all that segments were ever sized to without taking their pages */
+    int64_t settled_bytes;             /* how much of that the supervisor has found touched or gone */
     char link_prefix[LINK_TEXT_BYTES]; /* how this supervisor's links begin; empty until there is one */
-    char socket_name[64];
-    struct segment segment_slots[SEGMENT_SLOTS];
-    struct paging paging;
-    int64_t started_ms;
-    int64_t holds_all;                     /* the user has chosen `wait_ms`, so it applies to every call */
-    uint64_t spared_devices[SPARED_SLOTS]; /* where an unseen program has files open; the first 0 ends the list */
-    struct raised_limit raised_limits[RAISED_SLOTS];
-    struct expected_file expected_files[EXPECTED_SLOTS];
-    int64_t pruned_count;
-    uint64_t pruned[PRUNED_SLOTS]; /* the latest paths that --keep deleted: the length, and the hash in the low half */
-    uint8_t names[NAME_SLOTS];     /* 1 at the hash of every base name that the run has written */
+};
+
+/* The latest paths that --keep has deleted; see core/pruned.h. */
+struct pruned_state {
+    int64_t count;
+    uint64_t keys[PRUNED_SLOTS]; /* a path's length, and its hash in the low half */
+};
+
+/* The ring of events, and the filter of file names in front of it; see core/events.h. */
+struct event_state {
+    int64_t head;        /* cells taken by the job */
+    int64_t tail;        /* cells read by the supervisor */
+    int64_t lost_events; /* events other than EVENT_WRITE that did not fit in the ring */
+    int64_t lost_writes;
+    int64_t name_changes;      /* the job's renames and new symlinks so far */
+    uint8_t names[NAME_SLOTS]; /* 1 at the hash of every base name that the run has written */
     /* The spare cells let an event that starts in the last cell stay in one piece. */
     char ring[RING_CELLS * CELL_BYTES + 3 * PATH_MAX];
+};
+
+/* The memory that every process of the job maps. Times are CLOCK_MONOTONIC milliseconds. What each program reads at
+ * its start, up to `paging.mover_pid`, comes first, so that it costs one page fault. */
+struct shared_state {
+    int64_t version;
+    char socket_name[64];
+    int64_t closed;   /* the supervisor has ended in good order */
+    int64_t observe;  /* report, and change nothing */
+    int64_t remedies; /* a flag allows a remedy, so ask even after giving up */
+    int64_t can_move; /* a file that meets a per-file cap can go elsewhere */
+    int64_t silent;   /* the supervisor did not answer; set by the library, cleared by the supervisor */
+    struct hold_state holds;
+    struct pause_state pause;
+    struct early_hold_state early_holds;
+    struct remote_state remote;
+    struct shm_state shm;
+    struct raised_limit raised_limits[RAISED_SLOTS];
+    struct paging paging;
+    struct segment segment_slots[SEGMENT_SLOTS];
+    struct pruned_state pruned;
+    struct event_state events;
 };
 
 enum event_kind {
@@ -167,7 +201,7 @@ enum request_type {
     REQUEST_REFUSED,
     REQUEST_LIFT,
     REQUEST_RELEASE,
-    REQUEST_RECOUNT, /* bring shm_settled_bytes up to date */
+    REQUEST_RECOUNT, /* bring shm.settled_bytes up to date */
     REQUEST_ATTACH,  /* from a sandbox: asks for the page, and for this process's id as the supervisor knows it */
 };
 

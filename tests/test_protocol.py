@@ -25,10 +25,12 @@ STRUCTS = {
     "seized": paging.Seized,
     "watch": paging.Watch,
     "quota": shared_state.QuotaSlot,
-    "page": shared_state.Page,
+    "shared_state": shared_state.Page,
     "event": events.RawEvent,
     "request": requests.RawRequest,
 }
+# Python has the fields of these in `Page` itself, under their own names or after that of the struct's member.
+CONCERNS = {f"{name}_state" for name in ("hold", "pause", "early_hold", "remote", "shm", "pruned", "event")}
 
 
 def constants_of(module, kind, *, but=()):
@@ -50,6 +52,11 @@ def declared(keyword):
     return dict(re.findall(rf"^{keyword} (\w+) {{(.*?)^}};", SOURCE, re.DOTALL | re.MULTILINE))
 
 
+def fields_of(name):
+    for kind, field in re.findall(r"(\w+) (\w+)(?:\[.*\])?;", declared("struct")[name]):
+        yield from [f"{field}.{inner}" for inner in fields_of(kind)] if kind in CONCERNS else [field]
+
+
 @pytest.fixture
 def in_c(tmp_path):
     def evaluate(expressions):
@@ -63,16 +70,17 @@ def in_c(tmp_path):
 
 
 def test_python_has_every_struct_and_enum():
-    assert declared("struct").keys() == STRUCTS.keys()
+    assert declared("struct").keys() == STRUCTS.keys() | CONCERNS
     assert declared("enum").keys() == ENUMS.keys()
 
 
 @pytest.mark.parametrize("name", STRUCTS)
 def test_a_struct_has_the_same_layout(in_c, name):
     asked = {"size": f"sizeof(struct {name})"}
-    for field in re.findall(r"(\w+)(?:\[.*\])?;", declared("struct")[name]):
-        member = f"((struct {name} *)0)->{field}"
-        asked[field, "offset"] = f"offsetof(struct {name}, {field})"
+    for path in fields_of(name):
+        joined, member = path.replace(".", "_"), f"((struct {name} *)0)->{path}"
+        field = joined if hasattr(STRUCTS[name], joined) else path.rpartition(".")[2]
+        asked[field, "offset"] = f"offsetof(struct {name}, {path})"
         asked[field, "size"] = f"sizeof {member}"
         asked[field, "signed"] = f"_Generic({member}, int8_t: 1, int16_t: 1, int32_t: 1, int64_t: 1, default: 0)"
     struct = STRUCTS[name]

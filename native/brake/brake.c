@@ -237,7 +237,7 @@ static void become_prompt(void)
 }
 
 /* Returns the index of the gauge for which it has begun to stop the job, or -1 once `wake_fd` can be read. */
-EXPORT int watch_memory(struct watch *watch, struct page *page)
+EXPORT int watch_memory(struct watch *watch, struct shared_state *page)
 {
     become_prompt();
     double looked_s = now_s();

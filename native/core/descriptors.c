@@ -37,7 +37,7 @@ static uint64_t device_kinds[KNOWN_DEVICES];
 
 enum file_kind kind_of_filesystem(int fd, uint64_t device)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     struct statfs status;
     if (is_shm_device(page, device)) {
         return KIND_SHM;

@@ -38,9 +38,9 @@ static inline bool is_remote(enum file_kind kind)
     return kind == KIND_NETWORK || kind == KIND_FUSE;
 }
 
-static inline bool is_shm_device(struct page *page, uint64_t device)
+static inline bool is_shm_device(struct shared_state *page, uint64_t device)
 {
-    return page && device == (uint64_t)LOAD(page->shm_device);
+    return page && device == (uint64_t)LOAD(page->shm.device);
 }
 
 enum file_kind kind_of_filesystem(int fd, uint64_t device);       /* always asks the kernel */

@@ -3,16 +3,16 @@
 #include "core/descriptors.h"
 #include "core/new_paths.h"
 
-static uint8_t *name_slot(struct page *page, const char *path)
+static uint8_t *name_slot(struct shared_state *page, const char *path)
 {
     size_t length;
     const char *base = base_name(path, &length);
-    return &page->names[hash_text(base, length) % NAME_SLOTS];
+    return &page->events.names[hash_text(base, length) % NAME_SLOTS];
 }
 
 bool is_watched(const char *path)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (!page) {
         return false;
     }
@@ -23,44 +23,44 @@ bool is_watched(const char *path)
 
 void watch_name(const char *path)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (page) {
         STORE(*name_slot(page, path), 1);
     }
 }
 
 /* Whether the supervisor has read on from `tail`. One that lets the time pass is not waited for again. */
-static SLOW_PATH bool outwait_reader(struct page *page, int64_t tail)
+static SLOW_PATH bool outwait_reader(struct shared_state *page, int64_t tail)
 {
     int saved = errno;
     int64_t deadline = now_ms() + ANSWER_MS;
-    while (LOAD(page->tail) == tail && LOAD(page->remedies) && !LOAD(page->silent) && !LOAD(page->closed)) {
+    while (LOAD(page->events.tail) == tail && LOAD(page->remedies) && !LOAD(page->silent) && !LOAD(page->closed)) {
         sleep_ms(5);
         if (now_ms() >= deadline) {
             STORE(page->silent, 1);
         }
     }
     errno = saved;
-    return LOAD(page->tail) != tail;
+    return LOAD(page->events.tail) != tail;
 }
 
 /* The position of `cells` free cells, or -1. New files may fill only part of the ring: to miss one means that no
  * remedy touches it, while a missed read or link puts all the others in doubt. */
-static int64_t take_cells(struct page *page, enum event_kind kind, int64_t cells)
+static int64_t take_cells(struct shared_state *page, enum event_kind kind, int64_t cells)
 {
     bool is_new_file = kind == EVENT_WRITE || kind == EVENT_MKDIR;
     int64_t usable = is_new_file ? RING_CELLS * 3 / 4 : RING_CELLS;
     for (;;) {
-        int64_t head = LOAD(page->head);
-        int64_t tail = LOAD(page->tail);
+        int64_t head = LOAD(page->events.head);
+        int64_t tail = LOAD(page->events.tail);
         if (head + cells - tail > usable) {
             if (outwait_reader(page, tail)) {
                 continue;
             }
-            ADD(*(is_new_file ? &page->lost_writes : &page->lost_events), 1);
+            ADD(*(is_new_file ? &page->events.lost_writes : &page->events.lost_events), 1);
             return -1;
         }
-        if (SWAP_IF(page->head, head, head + cells)) {
+        if (SWAP_IF(page->events.head, head, head + cells)) {
             return head;
         }
     }
@@ -68,12 +68,12 @@ static int64_t take_cells(struct page *page, enum event_kind kind, int64_t cells
 
 void post_event(enum event_kind kind, int flags, const struct file_stat *file_stat, const char *path, const char *other)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (!page || sandbox.has_other_paths || is_bytecode_cache(path)) {
         return;
     }
     if (kind == EVENT_RENAME || kind == EVENT_SYMLINK) {
-        ADD(page->name_changes, 1);
+        ADD(page->events.name_changes, 1);
     }
     int64_t pid = outer_pid(); /* before a cell is taken, since it may have to be asked for */
     size_t path_bytes = strnlen(path, PATH_MAX);
@@ -83,7 +83,7 @@ void post_event(enum event_kind kind, int flags, const struct file_stat *file_st
     if (position < 0) {
         return;
     }
-    struct event *event = (struct event *)(void *)(page->ring + position % RING_CELLS * CELL_BYTES);
+    struct event *event = (struct event *)(void *)(page->events.ring + position % RING_CELLS * CELL_BYTES);
     event->kind = (uint8_t)kind;
     event->flags = (uint8_t)flags;
     event->path_bytes = (uint16_t)path_bytes;
@@ -99,9 +99,9 @@ void post_event(enum event_kind kind, int flags, const struct file_stat *file_st
 
 static void count_as_lost(void)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (page) {
-        ADD(page->lost_events, 1);
+        ADD(page->events.lost_events, 1);
     }
 }
 
@@ -140,7 +140,8 @@ SLOW_PATH void report_pair(enum event_kind kind, int flags, int from_folder, con
 }
 
 /* Returns whether the file has data in it. */
-static SLOW_PATH bool report_write(struct page *page, int fd, const char *plain_name, int open_flags, bool was_new)
+static SLOW_PATH bool report_write(struct shared_state *page, int fd, const char *plain_name, int open_flags,
+                                   bool was_new)
 {
     struct file_stat file;
     enum file_kind kind = look_up_kind(fd, &file);
@@ -178,7 +179,7 @@ void report_open(int fd, int folder, const char *name, int open_flags, enum nove
 {
     int saved = errno;
     hint_kind(fd, KIND_UNKNOWN);
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (!page || open_flags & (O_PATH | O_DIRECTORY)) {
         return;
     }

@@ -119,7 +119,7 @@ static bool may_report(const struct request *request)
 /* Waits for the supervisor to look at the disk, because the job may delete the evidence next. */
 static void report_failure(struct connection *connection)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (connection->channel < 0 && page && may_report(&connection->request)) {
         connection->channel = channel_open();
     }
@@ -179,7 +179,7 @@ static bool may_be_late(const struct hold *hold, const struct connection *connec
     return is_remote(connection->kind) && hold->fd >= 0 && !hold->is_own_error;
 }
 
-static bool may_hold(struct page *page, struct hold *hold, struct connection *connection)
+static bool may_hold(struct shared_state *page, struct hold *hold, struct connection *connection)
 {
     bool hit_cap = connection->request.error == EFBIG;
     if (hit_cap && has_own_cap(hold, &connection->request)) {
@@ -208,11 +208,11 @@ static bool is_brief_wait_over(const struct connection *connection, int64_t now)
 
 /* Whether the call may go on waiting for someone to make room. The deadline is enforced here, in the job, so that a
  * stuck supervisor strands nothing. */
-static bool may_keep_waiting(struct page *page, const struct hold *hold, int64_t now)
+static bool may_keep_waiting(struct shared_state *page, const struct hold *hold, int64_t now)
 {
-    int64_t wait_ms = LOAD(page->wait_ms);
-    int64_t latest_ms = LOAD(page->latest_end_ms);
-    if (wait_ms == 0 || LOAD(page->given_up)) {
+    int64_t wait_ms = LOAD(page->holds.wait_ms);
+    int64_t latest_ms = LOAD(page->holds.latest_end_ms);
+    if (wait_ms == 0 || LOAD(page->holds.given_up)) {
         return false;
     }
     if (was_interrupted(page, hold->began_ms)) {
@@ -220,25 +220,25 @@ static bool may_keep_waiting(struct page *page, const struct hold *hold, int64_t
         return false;
     }
     if ((wait_ms > 0 && now - hold->began_ms >= wait_ms) || (latest_ms && now >= latest_ms)) {
-        STORE(page->given_up, 1);
+        STORE(page->holds.given_up, 1);
         return false;
     }
     if (!is_brief_wait_over(hold->connection, now)) {
         return true;
     }
     if (!hold->connection->is_answered) {
-        STORE(page->given_up, 1); /* the supervisor is stuck, and later calls need not find that out again */
+        STORE(page->holds.given_up, 1); /* the supervisor is stuck, and later calls need not find that out again */
     }
     return false;
 }
 
 /* Past its deadline, a call stays for the remedies' first answer to it, and for as long as they really make room. */
-static bool awaits_remedy(struct page *page, struct connection *connection, int64_t now)
+static bool awaits_remedy(struct shared_state *page, struct connection *connection, int64_t now)
 {
     if (!LOAD(page->remedies)) {
         return false;
     }
-    if (now < LOAD(page->working_until_ms)) {
+    if (now < LOAD(page->holds.working_until_ms)) {
         /* Its own turn may come only after the work that is being done for another call. */
         connection->trying_until_ms = connection->trying_until_ms ? now + TRYING_MS : 0;
         return true;
@@ -248,25 +248,25 @@ static bool awaits_remedy(struct page *page, struct connection *connection, int6
     }
     /* A supervisor that is still answering the calls ahead of this one is busy, not silent. */
     if (!connection->is_answered && connection->asked_ms && now - connection->asked_ms >= ANSWER_MS &&
-        now - LOAD(page->answered_ms) >= ANSWER_MS) {
+        now - LOAD(page->holds.answered_ms) >= ANSWER_MS) {
         STORE(page->silent, 1);
     }
     return !connection->is_answered && !LOAD(page->silent);
 }
 
-static bool may_stay(struct page *page, const struct hold *hold, int64_t now)
+static bool may_stay(struct shared_state *page, const struct hold *hold, int64_t now)
 {
     return may_keep_waiting(page, hold, now) || awaits_remedy(page, hold->connection, now);
 }
 
 /* Only the supervisor knows what a call is worth. Until it answers, the call is taken for one that waits briefly. */
-static int64_t end_of_unanswered_wait(struct page *page, int64_t now)
+static int64_t end_of_unanswered_wait(struct shared_state *page, int64_t now)
 {
-    int64_t share_ms = (now - LOAD(page->started_ms)) / BRIEF_SHARE;
-    return LOAD(page->holds_all) ? 0 : now + (share_ms > TRYING_MS ? share_ms : TRYING_MS);
+    int64_t share_ms = (now - LOAD(page->holds.started_ms)) / BRIEF_SHARE;
+    return LOAD(page->holds.holds_all) ? 0 : now + (share_ms > TRYING_MS ? share_ms : TRYING_MS);
 }
 
-static bool ask_to_hold(struct page *page, struct hold *hold, struct connection *connection)
+static bool ask_to_hold(struct shared_state *page, struct hold *hold, struct connection *connection)
 {
     int64_t now = now_ms();
     hold->began_ms = hold->began_ms ? hold->began_ms : now;
@@ -307,9 +307,9 @@ static bool has_moved(const struct hold *hold, const struct connection *connecti
 }
 
 /* Hundreds of calls that all try often would leave the remedy no core. */
-static int retry_ms(struct page *page)
+static int retry_ms(struct shared_state *page)
 {
-    int64_t spread_ms = RETRY_MS * (1 + LOAD(page->held_calls) / 8);
+    int64_t spread_ms = RETRY_MS * (1 + LOAD(page->holds.held_calls) / 8);
     return (int)(spread_ms < SLOWEST_RETRY_MS ? spread_ms : SLOWEST_RETRY_MS);
 }
 
@@ -323,7 +323,8 @@ static int64_t take_number(const char **text)
     return number;
 }
 
-static void follow_answer(struct page *page, const struct hold *hold, struct connection *connection, size_t length)
+static void follow_answer(struct shared_state *page, const struct hold *hold, struct connection *connection,
+                          size_t length)
 {
     char answer = connection->answer[0];
     if (answer == ANSWER_SHOW) {
@@ -332,7 +333,7 @@ static void follow_answer(struct page *page, const struct hold *hold, struct con
     }
     if (!connection->is_answered) {
         connection->is_answered = true;
-        STORE(page->answered_ms, now_ms());
+        STORE(page->holds.answered_ms, now_ms());
     }
     if (answer == ANSWER_TRYING || answer == ANSWER_WAIT) {
         connection->trying_until_ms = answer == ANSWER_TRYING ? now_ms() + TRYING_MS : 0;
@@ -346,16 +347,16 @@ static void follow_answer(struct page *page, const struct hold *hold, struct con
     }
 }
 
-static bool may_try_now(struct page *page, const struct connection *connection)
+static bool may_try_now(struct shared_state *page, const struct connection *connection)
 {
     if (connection->has_frozen || connection->request.error == EFBIG) {
         return false; /* only a move can help it */
     }
-    return now_ms() >= LOAD(page->paused_until_ms);
+    return now_ms() >= LOAD(page->pause.paused_until_ms);
 }
 
 /* Follows the supervisor's next answer, if one comes before the next try. False if the call is to fail. */
-static bool listen_for_answer(struct page *page, const struct hold *hold, struct connection *connection)
+static bool listen_for_answer(struct shared_state *page, const struct hold *hold, struct connection *connection)
 {
     ssize_t length =
         channel_receive(connection->channel, connection->answer, sizeof connection->answer, retry_ms(page));
@@ -382,7 +383,7 @@ static bool go_on_in_copy(struct hold *hold, const struct connection *connection
 
 static bool wait_for_next_try(struct hold *hold, struct connection *connection)
 {
-    struct page *page;
+    struct shared_state *page;
     while ((page = acting_page()) && may_stay(page, hold, now_ms()) && listen_for_answer(page, hold, connection)) {
         if (has_moved(hold, connection)) {
             return go_on_in_copy(hold, connection);
@@ -398,15 +399,16 @@ static bool wait_for_next_try(struct hold *hold, struct connection *connection)
 static uint64_t waited_inode;
 static int64_t waited_since_ms;
 
-bool has_waited_in_vain(struct page *page, const struct file_stat *file)
+bool has_waited_in_vain(struct shared_state *page, const struct file_stat *file)
 {
-    return page && LOAD(waited_inode) == file->inode && file->inode && (LOAD(page->given_up) || !LOAD(page->wait_ms));
+    return page && LOAD(waited_inode) == file->inode && file->inode &&
+           (LOAD(page->holds.given_up) || !LOAD(page->holds.wait_ms));
 }
 
 /* Whether the call is to be tried again, because room may have come. */
 static bool wait_for_room(struct hold *hold, struct connection *connection)
 {
-    struct page *page = acting_page();
+    struct shared_state *page = acting_page();
     if (!may_hold(page, hold, connection)) {
         return false;
     }

@@ -36,7 +36,7 @@ struct hold {
 bool hold_again(struct hold *hold, int error);
 
 /* Whether an early hold of this file has just ended without room, so that another would too. */
-bool has_waited_in_vain(struct page *page, const struct file_stat *file);
+bool has_waited_in_vain(struct shared_state *page, const struct file_stat *file);
 
 /* Keeps errno. A call that has made progress may hold again afterwards, and keeps its first deadline. */
 void hold_end(struct hold *hold);

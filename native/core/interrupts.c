@@ -10,10 +10,10 @@ void note_interrupt(void)
     STORE(interrupted_ms, now_ms());
 }
 
-bool was_interrupted(struct page *page, int64_t began_ms)
+bool was_interrupted(struct shared_state *page, int64_t began_ms)
 {
     int64_t at_ms = LOAD(interrupted_ms);
-    return at_ms && at_ms >= LOAD(page->rearmed_ms) && at_ms > began_ms - DYING_MS;
+    return at_ms && at_ms >= LOAD(page->holds.rearmed_ms) && at_ms > began_ms - DYING_MS;
 }
 
 bool was_interrupted_since(int64_t since_ms)

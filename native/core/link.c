@@ -12,7 +12,7 @@
 #define STRANGER_MS 1000
 #define UNMAPPED_UID 65534 /* what every user looks like whom a user namespace has no number for */
 
-struct page *attached_page;
+struct shared_state *attached_page;
 struct sandbox sandbox;
 
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -32,11 +32,11 @@ bool is_borrowing_memory(void)
 
 void wait_out_pause(void)
 {
-    struct page *page = guard_page();
-    if (page && LOAD(page->paused_until_ms)) {
+    struct shared_state *page = guard_page();
+    if (page && LOAD(page->pause.paused_until_ms)) {
         int saved = errno;
         /* The longer the pause, the fewer looks, so that many waiting threads leave the remedy a core. */
-        for (int waited_ms = 0, step_ms; now_ms() < LOAD(page->paused_until_ms); waited_ms += step_ms) {
+        for (int waited_ms = 0, step_ms; now_ms() < LOAD(page->pause.paused_until_ms); waited_ms += step_ms) {
             step_ms = waited_ms < 400 ? 1 + waited_ms / 4 : 100;
             sleep_ms(step_ms);
         }
@@ -46,14 +46,14 @@ void wait_out_pause(void)
 
 bool begin_write(int64_t *ticket)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     *ticket = NO_TICKET;
     if (!page || !LOAD(page->can_move)) {
         return true;
     }
     /* Counted first: either this call sees the pause, or the supervisor sees this call. */
-    *ticket = __atomic_add_fetch(&page->writes_under_way, 1, __ATOMIC_SEQ_CST) >> 32;
-    int64_t paused_until_ms = __atomic_load_n(&page->paused_until_ms, __ATOMIC_SEQ_CST);
+    *ticket = __atomic_add_fetch(&page->pause.writes_under_way, 1, __ATOMIC_SEQ_CST) >> 32;
+    int64_t paused_until_ms = __atomic_load_n(&page->pause.paused_until_ms, __ATOMIC_SEQ_CST);
     if (!paused_until_ms || now_ms() >= paused_until_ms) {
         return true;
     }
@@ -64,10 +64,10 @@ bool begin_write(int64_t *ticket)
 
 void end_write(int64_t ticket)
 {
-    struct page *page = ticket == NO_TICKET ? NULL : guard_page();
+    struct shared_state *page = ticket == NO_TICKET ? NULL : guard_page();
     while (page) {
-        int64_t state = LOAD(page->writes_under_way);
-        if (state >> 32 != ticket || !(uint32_t)state || SWAP_IF(page->writes_under_way, state, state - 1)) {
+        int64_t state = LOAD(page->pause.writes_under_way);
+        if (state >> 32 != ticket || !(uint32_t)state || SWAP_IF(page->pause.writes_under_way, state, state - 1)) {
             return;
         }
     }
@@ -144,7 +144,7 @@ ssize_t channel_receive(int channel, char *answer, size_t size, int timeout_ms)
     return length;
 }
 
-ssize_t channel_await(struct page *page, int channel, char *answer, size_t size)
+ssize_t channel_await(struct shared_state *page, int channel, char *answer, size_t size)
 {
     int64_t deadline_ms = now_ms() + ANSWER_MS;
     while (!LOAD(page->silent)) {
@@ -229,7 +229,7 @@ int64_t outer_pid(void)
     uint64_t known;
     while ((int64_t)((known = LOAD(known_pids)) >> 32) != pid) {
         int saved = errno;
-        struct page *page = guard_page();
+        struct shared_state *page = guard_page();
         struct welcome welcome = page && !LOAD(page->silent) ? knock() : (struct welcome){ANSWER_FAIL, 0, -1};
         if (!welcome.answer) {
             STORE(page->silent, 1);
@@ -243,7 +243,7 @@ int64_t outer_pid(void)
     return (uint32_t)known;
 }
 
-static struct page *if_ours(struct page *page, const char *socket_name)
+static struct shared_state *if_ours(struct shared_state *page, const char *socket_name)
 {
     bool is_ours = page != MAP_FAILED && page->version == PROTOCOL_VERSION &&
                    !strncmp(page->socket_name, socket_name, sizeof page->socket_name);
@@ -251,20 +251,20 @@ static struct page *if_ours(struct page *page, const char *socket_name)
 }
 
 /* Closes `fd`. */
-static struct page *map_descriptor(int fd)
+static struct shared_state *map_descriptor(int fd)
 {
     if (fd < 0) {
         return MAP_FAILED;
     }
-    struct page *page = mmap(NULL, sizeof *page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    struct shared_state *page = mmap(NULL, sizeof *page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     sys_close(fd);
     return page;
 }
 
 /* `path` is in /proc, or else the number of a System V segment. By now either may be someone else's: the name tells. */
-static struct page *map_page(const char *socket_name, const char *path)
+static struct shared_state *map_page(const char *socket_name, const char *path)
 {
-    struct page *page = MAP_FAILED;
+    struct shared_state *page = MAP_FAILED;
     char text[160] = "";
     struct shmid_ds segment;
     if (path[0] != '/') {
@@ -286,7 +286,7 @@ static bool has_pids_of_proc(void)
 }
 
 /* `page` is NULL if its path led nowhere. */
-static struct page *enter_from_sandbox(struct page *page, const char *socket_name)
+static struct shared_state *enter_from_sandbox(struct shared_state *page, const char *socket_name)
 {
     struct welcome welcome = knock();
     bool is_welcome = welcome.answer == ANSWER_WELCOME || welcome.answer == ANSWER_HOLDS_ONLY;
@@ -306,14 +306,14 @@ static struct page *enter_from_sandbox(struct page *page, const char *socket_nam
     return is_welcome ? page : NULL;
 }
 
-struct page *find_supervisor(const char *socket_name, const char *page_path)
+struct shared_state *find_supervisor(const char *socket_name, const char *page_path)
 {
     if (!has_glibc() || !socket_name || !page_path || strlen(socket_name) + 2 > sizeof address.sun_path) {
         return NULL;
     }
     address_length = (socklen_t)(append_text(address.sun_path + 1, socket_name) - (char *)&address);
     sandbox = (struct sandbox){0};
-    struct page *page = map_page(socket_name, page_path);
+    struct shared_state *page = map_page(socket_name, page_path);
     if (!page || !has_pids_of_proc()) {
         page = enter_from_sandbox(page, socket_name);
     }

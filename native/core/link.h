@@ -8,10 +8,10 @@
 /* How long a live supervisor gets to answer before the job goes on without it. */
 #define ANSWER_MS 3000
 
-extern struct page *attached_page;
+extern struct shared_state *attached_page;
 
 /* Maps the page and keeps the socket's address. NULL when there is no such supervisor. */
-struct page *find_supervisor(const char *socket_name, const char *page_path);
+struct shared_state *find_supervisor(const char *socket_name, const char *page_path);
 
 /* What a sandbox keeps from this process. Set when it attaches. */
 extern struct sandbox {
@@ -24,16 +24,16 @@ extern struct sandbox {
 int64_t outer_pid(void);
 
 /* NULL when this process is not guarded. A page is never unmapped, so the pointer stays good. */
-static inline struct page *guard_page(void)
+static inline struct shared_state *guard_page(void)
 {
-    struct page *page = LOAD(attached_page);
+    struct shared_state *page = LOAD(attached_page);
     return page && !LOAD(page->closed) ? page : NULL;
 }
 
 /* As guard_page, but also NULL under --observe. */
-static inline struct page *acting_page(void)
+static inline struct shared_state *acting_page(void)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     return page && !LOAD(page->observe) ? page : NULL;
 }
 
@@ -49,7 +49,7 @@ void wait_out_pause(void);
 bool begin_write(int64_t *ticket);
 void end_write(int64_t ticket);
 
-static inline bool must_count_writes(struct page *page)
+static inline bool must_count_writes(struct shared_state *page)
 {
     return page && LOAD(page->can_move);
 }
@@ -70,6 +70,6 @@ bool channel_send(int channel, struct request *request, enum request_type type);
 ssize_t channel_receive(int channel, char *answer, size_t size, int timeout_ms);
 
 /* Waits ANSWER_MS for an answer, and not at all once the supervisor has let that time pass. */
-ssize_t channel_await(struct page *page, int channel, char *answer, size_t size);
+ssize_t channel_await(struct shared_state *page, int channel, char *answer, size_t size);
 
 #endif

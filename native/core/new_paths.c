@@ -44,12 +44,12 @@ static bool is_known_real(const struct real_folder *folder)
     return is_same && folder->name_changes == latest.name_changes && age_ns >= 0 && age_ns < TRUSTED_NS;
 }
 
-static bool find_path(struct page *page, int fd, const char *name, const struct file_stat *file, char *path)
+static bool find_path(struct shared_state *page, int fd, const char *name, const struct file_stat *file, char *path)
 {
     if (!path_as_given(name, path)) {
         return path_of_fd(fd, path);
     }
-    struct real_folder folder = {folder_digest(path), file->device, LOAD(page->name_changes), file->changed_ns};
+    struct real_folder folder = {folder_digest(path), file->device, LOAD(page->events.name_changes), file->changed_ns};
     if (is_known_real(&folder)) {
         return true;
     }
@@ -60,7 +60,7 @@ static bool find_path(struct page *page, int fd, const char *name, const struct 
     return true;
 }
 
-bool path_of_new_file(struct page *page, int fd, const char *name, const struct file_stat *file, char *path)
+bool path_of_new_file(struct shared_state *page, int fd, const char *name, const struct file_stat *file, char *path)
 {
     if (!path || !SWAP_IF(is_latest_in_use, false, true)) {
         return path_of_fd(fd, path);

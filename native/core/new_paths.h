@@ -7,6 +7,6 @@
 #include "core/link.h"
 
 /* As path_of_fd. `name` is absolute or relative to the working folder, and its last part was no link. */
-bool path_of_new_file(struct page *page, int fd, const char *name, const struct file_stat *file, char *path);
+bool path_of_new_file(struct shared_state *page, int fd, const char *name, const struct file_stat *file, char *path);
 
 #endif

@@ -11,11 +11,11 @@ static uint64_t key_of(const char *path)
 static bool find_key(const char *path, bool takes_it)
 {
     uint64_t key = key_of(path);
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (!page) {
         return false;
     }
-    uint64_t *slots = page->pruned;
+    uint64_t *slots = page->pruned.keys;
     bool is_found = false;
     for (int i = 0; i < PRUNED_SLOTS; i++) { /* a deletion that was tried twice has two */
         is_found |= LOAD(slots[i]) == key && (!takes_it || SWAP_IF(slots[i], key, 0));
@@ -25,8 +25,8 @@ static bool find_key(const char *path, bool takes_it)
 
 static bool may_be_pruned(int result)
 {
-    struct page *page = result < 0 && errno == ENOENT ? guard_page() : NULL;
-    return page && LOAD(page->pruned_count);
+    struct shared_state *page = result < 0 && errno == ENOENT ? guard_page() : NULL;
+    return page && LOAD(page->pruned.count);
 }
 
 /* `path` has PATH_MAX bytes, and gains a slash. */

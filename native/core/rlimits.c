@@ -37,7 +37,7 @@ static bool set_soft(__rlimit_resource_t resource, struct rlimit limit, rlim_t s
 }
 
 /* What a limit on open files was raised from; itself if it was not. */
-static rlim_t original_of(struct page *page, rlim_t soft)
+static rlim_t original_of(struct shared_state *page, rlim_t soft)
 {
     for (int i = 0; i < RAISED_SLOTS; i++) {
         int64_t original = LOAD(page->raised_limits[i].original);
@@ -48,7 +48,7 @@ static rlim_t original_of(struct page *page, rlim_t soft)
     return soft;
 }
 
-static void note_raised(struct page *page, rlim_t before, rlim_t raised)
+static void note_raised(struct shared_state *page, rlim_t before, rlim_t raised)
 {
     rlim_t original = original_of(page, before);
     for (int i = 0; i < RAISED_SLOTS; i++) {
@@ -65,7 +65,7 @@ static void note_raised(struct page *page, rlim_t before, rlim_t raised)
 /* Returns the new soft limit, which may be less than was wanted; 0 if it could not be set. */
 static rlim_t raise_soft(__rlimit_resource_t resource, struct rlimit limit, rlim_t wanted)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     bool is_past_select = resource == RLIMIT_NOFILE && wanted > FD_SETSIZE;
     rlim_t highest = highest_soft(resource, limit);
     rlim_t soft = is_past_select ? wanted | 1 : wanted;
@@ -129,7 +129,7 @@ SLOW_PATH bool raise_file_limit(int *idle_tries)
 }
 
 /* A program whose inherited descriptors fill the original range could open nothing, so it keeps the raised limit. */
-void drop_inherited_file_limit(struct page *page)
+void drop_inherited_file_limit(struct shared_state *page)
 {
     struct rlimit limit;
     if (!LOAD(page->raised_limits[0].raised) || getrlimit(RLIMIT_NOFILE, &limit) != 0) {

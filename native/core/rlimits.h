@@ -21,7 +21,7 @@ bool raise_file_limit(int *idle_tries);
 
 /* At a program's start, however it was started: puts back a limit that was raised for a Python ancestor. A program that
  * is Python itself raises it again when it has to. May change errno. */
-void drop_inherited_file_limit(struct page *page);
+void drop_inherited_file_limit(struct shared_state *page);
 
 /* A limit that is raised on the chance that a call needs it, and put back if it did not. `lent` is 0 if none was. */
 struct loan {

@@ -37,7 +37,7 @@ static long advise_through(function real, void *start, size_t bytes, int advice)
 /* numpy asks for huge pages for a large array just before it fills that, at several times the usual speed. */
 static void warn_of_overshoot(size_t bytes)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (page && bytes > (size_t)LOAD(page->paging.room_bytes)) {
         STORE(page->paging.overshoot_ms, now_ms());
     }

@@ -47,7 +47,7 @@ static enum novelty novelty_of(const struct opening *opening)
 /* A remedy leases the file that it copies. An open makes it let go, but one with O_NONBLOCK does not wait for that. */
 static bool outwait_lease(const struct opening *opening, int *tries)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (errno != EWOULDBLOCK || !page || !LOAD(page->remedies) || !is_watched(opening->path) ||
         ++*tries > LEASE_TRIES) {
         return false;
@@ -78,9 +78,9 @@ static int attempt_fopen(struct opening *opening);
  * the file's move off. Returns -1 if there is no pause, or the name leads elsewhere after it. */
 static int open_before_swap(struct opening *opening)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     bool is_reader = !(opening->flags & (O_ACCMODE | O_CREAT | O_TRUNC | O_DIRECTORY | O_PATH));
-    if (!page || !LOAD(page->paused_until_ms) || !is_reader || opening->attempt == attempt_fopen) {
+    if (!page || !LOAD(page->pause.paused_until_ms) || !is_reader || opening->attempt == attempt_fopen) {
         return -1;
     }
     int fd = attempt_disguised(opening);

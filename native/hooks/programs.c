@@ -14,8 +14,8 @@
 /* Only remedies and the lift delete anything. */
 static bool is_of_interest(void)
 {
-    struct page *page = acting_page();
-    return page && (LOAD(page->remedies) || LOAD(page->link_prefix[0]));
+    struct shared_state *page = acting_page();
+    return page && (LOAD(page->remedies) || LOAD(page->shm.link_prefix[0]));
 }
 
 /* Up to the terminator, which has to come before any memory that cannot be read. */

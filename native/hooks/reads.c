@@ -12,7 +12,7 @@
 
 static bool is_large(size_t bytes)
 {
-    struct page *page = bytes > PIECE_BYTES ? acting_page() : NULL;
+    struct shared_state *page = bytes > PIECE_BYTES ? acting_page() : NULL;
     return page && LOAD(page->paging.mover_pid) && bytes > (size_t)LOAD(page->paging.room_bytes) / READERS;
 }
 

@@ -11,7 +11,7 @@
 
 bool is_disguising(void)
 {
-    struct page *page = LOAD(attached_page);
+    struct shared_state *page = LOAD(attached_page);
     return page && !LOAD(page->observe);
 }
 

@@ -19,7 +19,7 @@ static void register_member(struct paging *paging)
     }
 }
 
-void open_port(struct page *page, bool has_own_pid)
+void open_port(struct shared_state *page, bool has_own_pid)
 {
     int64_t mover_pid = page ? LOAD(page->paging.mover_pid) : 0;
     STORE(port.mover_pid, mover_pid);

@@ -17,7 +17,7 @@
 extern struct port port __attribute__((visibility("hidden")));
 
 /* Makes this process known to the run's mover, and lets that one trace it. At load, and after a fork. */
-void open_port(struct page *page, bool has_own_pid);
+void open_port(struct shared_state *page, bool has_own_pid);
 void close_port(void);
 
 /* A system call that the filter lets through. Returns the kernel's own result, and touches neither errno nor any other

@@ -149,7 +149,7 @@ static bool move_to(int fd, const char *path, const char *backing, int timeout_m
 
 static bool is_in_real_shm(int fd, struct file_stat *file_stat)
 {
-    struct page *page = acting_page();
+    struct shared_state *page = acting_page();
     return page && stat_of_fd(fd, file_stat) && S_ISREG(file_stat->mode) && is_shm_device(page, file_stat->device);
 }
 
@@ -211,17 +211,17 @@ bool has_its_pages(int fd, const struct file_stat *file_stat)
 }
 
 /* Two workers that each see room for one segment would both take most of their pages and fail. Only a hint. */
-static bool set_aside(struct page *page, int64_t free_bytes, int64_t bytes)
+static bool set_aside(struct shared_state *page, int64_t free_bytes, int64_t bytes)
 {
     int64_t now = now_ms();
-    if (now < LOAD(page->shm_left_until_ms) && LOAD(page->shm_left_bytes) < free_bytes) {
-        free_bytes = LOAD(page->shm_left_bytes);
+    if (now < LOAD(page->shm.left_until_ms) && LOAD(page->shm.left_bytes) < free_bytes) {
+        free_bytes = LOAD(page->shm.left_bytes);
     }
     if (bytes > free_bytes) {
         return false;
     }
-    STORE(page->shm_left_bytes, free_bytes - bytes);
-    STORE(page->shm_left_until_ms, now + TAKING_MS);
+    STORE(page->shm.left_bytes, free_bytes - bytes);
+    STORE(page->shm.left_until_ms, now + TAKING_MS);
     return true;
 }
 
@@ -243,17 +243,17 @@ struct growth {
     bool is_short_of_ram;
 };
 
-static void lift_segment(struct page *page, const struct growth *growth)
+static void lift_segment(struct shared_state *page, const struct growth *growth)
 {
     /* The limit is 0 until the supervisor has lifted a segment itself, and has told the user. */
-    bool fits_in_ram = !growth->is_short_of_ram && growth->bytes <= LOAD(page->lift_limit_bytes);
+    bool fits_in_ram = !growth->is_short_of_ram && growth->bytes <= LOAD(page->shm.lift_limit_bytes);
     if (!(growth->is_new_tensor && fits_in_ram && give_own_memory(growth->fd, growth->file_stat))) {
         lift(growth->fd, growth->bytes, growth->lift_flags);
     }
 }
 
 /* For a segment that /dev/shm seems to have room for. */
-static void keep_segment(struct page *page, const struct growth *growth, bool should_commit)
+static void keep_segment(struct shared_state *page, const struct growth *growth, bool should_commit)
 {
     if (growth->is_short_of_ram && lift(growth->fd, growth->bytes, growth->lift_flags | REQUEST_OPTIONAL)) {
         return; /* it has gone to a disk */
@@ -263,11 +263,11 @@ static void keep_segment(struct page *page, const struct growth *growth, bool sh
     }
 }
 
-static void keep_segment_if_it_fits(struct page *page, const struct growth *growth, bool takes_blocks)
+static void keep_segment_if_it_fits(struct shared_state *page, const struct growth *growth, bool takes_blocks)
 {
     int64_t free_bytes = free_bytes_of_fd(growth->fd);
     bool wastes_little = is_newest_tensor(growth->file_stat) ||
-                         (free_bytes <= LOAD(page->shm_commit_bytes) && !is_open_mpis(growth->fd));
+                         (free_bytes <= LOAD(page->shm.commit_bytes) && !is_open_mpis(growth->fd));
     bool should_commit = !takes_blocks && wastes_little;
     bool is_promise = !takes_blocks && !should_commit;
     bool fits = growth->bytes <= free_bytes &&
@@ -275,7 +275,7 @@ static void keep_segment_if_it_fits(struct page *page, const struct growth *grow
                 set_aside(page, free_bytes, growth->bytes);
     if (fits) {
         keep_segment(page, growth, should_commit);
-        STORE(page->shm_left_until_ms, 0);
+        STORE(page->shm.left_until_ms, 0);
     } else {
         lift_segment(page, growth);
     }
@@ -287,7 +287,7 @@ static void keep_segment_if_it_fits(struct page *page, const struct growth *grow
  * at once, and a /dev/shm with little room has little to give. */
 void prepare_segment(int fd, const struct file_stat *file_stat, off_t end, bool takes_blocks)
 {
-    struct page *page = acting_page();
+    struct shared_state *page = acting_page();
     struct growth growth = {.fd = fd, .file_stat = file_stat, .end = end, .bytes = end - file_stat->allocated};
     if (!page || growth.bytes <= 0 || (end <= file_stat->size && !takes_blocks)) {
         return;
@@ -296,7 +296,7 @@ void prepare_segment(int fd, const struct file_stat *file_stat, off_t end, bool 
     bool has_contents = file_stat->size > 0 && file_stat->allocated > 0;
     growth.lift_flags = (has_contents ? REQUEST_UNCHECKED : 0) | (takes_blocks ? 0 : REQUEST_SPARSE);
     growth.is_new_tensor = is_newest_tensor(file_stat) && file_stat->size == 0;
-    growth.is_short_of_ram = growth.is_new_tensor && ADD(page->shm_budget, -growth.bytes) < 0;
+    growth.is_short_of_ram = growth.is_new_tensor && ADD(page->shm.budget, -growth.bytes) < 0;
     bool is_small_tensor = growth.is_new_tensor && !takes_blocks && growth.bytes <= SMALL_SEGMENT_BYTES;
     if (is_small_tensor && promised_bytes(page) == 0) {
         keep_segment(page, &growth, true);
@@ -307,7 +307,8 @@ void prepare_segment(int fd, const struct file_stat *file_stat, off_t end, bool 
 }
 
 /* A write would succeed, and leave a segment that was promised the room to die of a bus error. */
-static SLOW_PATH void spare_promised_room(struct page *page, int fd, const struct file_stat *file_stat, int64_t growth)
+static SLOW_PATH void spare_promised_room(struct shared_state *page, int fd, const struct file_stat *file_stat,
+                                          int64_t growth)
 {
     static uint64_t last_refused_inode;
     int saved = errno;
@@ -318,17 +319,17 @@ static SLOW_PATH void spare_promised_room(struct page *page, int fd, const struc
     errno = saved;
 }
 
-static bool may_grow(struct page *page, int fd, const struct file_stat *file_stat, int64_t bytes)
+static bool may_grow(struct shared_state *page, int fd, const struct file_stat *file_stat, int64_t bytes)
 {
     int64_t disk_bytes = free_bytes_of_fd(fd);
     bool is_in_ram = disk_bytes == INT64_MAX;
-    return is_in_ram ? file_stat->allocated + bytes <= LOAD(page->lift_limit_bytes)
-                     : disk_bytes - bytes >= LOAD(page->keep_free_bytes);
+    return is_in_ram ? file_stat->allocated + bytes <= LOAD(page->shm.lift_limit_bytes)
+                     : disk_bytes - bytes >= LOAD(page->shm.keep_free_bytes);
 }
 
 bool prepare_shm_write(int fd, enum file_kind kind, const struct file_stat *file_stat, off_t offset, size_t bytes)
 {
-    struct page *page = acting_page();
+    struct shared_state *page = acting_page();
     off_t end;
     if (!page || __builtin_add_overflow(offset, bytes, &end)) {
         return true;

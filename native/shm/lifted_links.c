@@ -91,15 +91,15 @@ bool clear_stale_link(int folder, const char *path, int flags)
 
 int lifted_slot(int folder, const char *path)
 {
-    struct page *page = guard_page();
-    if (!page || !LOAD(page->link_prefix[0])) {
+    struct shared_state *page = guard_page();
+    if (!page || !LOAD(page->shm.link_prefix[0])) {
         return -1;
     }
     int saved = errno;
     char text[LINK_TEXT_BYTES];
     struct file_stat link;
     int slot = read_link(folder, path, text);
-    bool is_ours = slot >= 0 && skip_text(text, page->link_prefix);
+    bool is_ours = slot >= 0 && skip_text(text, page->shm.link_prefix);
     bool is_last_name = is_ours && stat_of_name(folder, path, &link) && link.links == 1;
     errno = saved;
     return is_last_name ? slot : -1;

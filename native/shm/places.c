@@ -4,7 +4,7 @@
 
 const char *ask_for_place(struct place *place)
 {
-    struct page *page = acting_page();
+    struct shared_state *page = acting_page();
     place->channel = page && !LOAD(page->silent) ? channel_open() : -1;
     bool granted = place->channel >= 0 && channel_send(place->channel, &place->request, REQUEST_LIFT) &&
                    channel_await(page, place->channel, place->answer, sizeof place->answer) > 1 &&

@@ -1,24 +1,24 @@
 #include "shm/promises.h"
 
-int64_t promised_bytes(struct page *page)
+int64_t promised_bytes(struct shared_state *page)
 {
-    return LOAD(page->shm_promised_bytes) - LOAD(page->shm_settled_bytes);
+    return LOAD(page->shm.promised_bytes) - LOAD(page->shm.settled_bytes);
 }
 
-static bool fits_beside_promises(struct page *page, int64_t free_bytes, int64_t bytes, bool is_promise)
+static bool fits_beside_promises(struct shared_state *page, int64_t free_bytes, int64_t bytes, bool is_promise)
 {
     for (;;) {
-        int64_t promised = LOAD(page->shm_promised_bytes);
-        if (promised - LOAD(page->shm_settled_bytes) > free_bytes - bytes) {
+        int64_t promised = LOAD(page->shm.promised_bytes);
+        if (promised - LOAD(page->shm.settled_bytes) > free_bytes - bytes) {
             return false;
         }
-        if (!is_promise || SWAP_IF(page->shm_promised_bytes, promised, promised + bytes)) {
+        if (!is_promise || SWAP_IF(page->shm.promised_bytes, promised, promised + bytes)) {
             return true;
         }
     }
 }
 
-static SLOW_PATH void ask_for_recount(struct page *page)
+static SLOW_PATH void ask_for_recount(struct shared_state *page)
 {
     struct request *request = LOAD(page->silent) ? NULL : take_scratch(sizeof *request);
     if (!request) {
@@ -36,7 +36,7 @@ static SLOW_PATH void ask_for_recount(struct page *page)
 }
 
 /* Whether `bytes` more fit without breaking a promise. With `is_promise`, they are then promised too. */
-bool find_room(struct page *page, int64_t free_bytes, int64_t bytes, bool is_promise)
+bool find_room(struct shared_state *page, int64_t free_bytes, int64_t bytes, bool is_promise)
 {
     bool is_unlimited = free_bytes == INT64_MAX;
     if (bytes <= 0 || is_unlimited || fits_beside_promises(page, free_bytes, bytes, is_promise)) {

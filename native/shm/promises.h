@@ -6,7 +6,7 @@
 
 #include "core/link.h"
 
-int64_t promised_bytes(struct page *page);
-bool find_room(struct page *page, int64_t free_bytes, int64_t bytes, bool is_promise);
+int64_t promised_bytes(struct shared_state *page);
+bool find_room(struct shared_state *page, int64_t free_bytes, int64_t bytes, bool is_promise);
 
 #endif

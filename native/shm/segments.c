@@ -26,7 +26,7 @@ bool shm_path(const char *prefix, const char *name, char path[SHM_PATH_BYTES])
     return true;
 }
 
-static struct segment *slot_for(struct page *page, const char *name)
+static struct segment *slot_for(struct shared_state *page, const char *name)
 {
     return &page->segment_slots[hash_text(name, strlen(name)) % SEGMENT_SLOTS];
 }
@@ -39,7 +39,7 @@ static bool is_tensor_name(const char *name)
 
 void note_segment(const char *path, const struct file_stat *file_stat)
 {
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (!page) {
         return;
     }
@@ -84,7 +84,7 @@ bool is_newest_tensor(const struct file_stat *file_stat)
 int unlink_segment(int (*real)(const char *), const char *prefix, const char *name)
 {
     char path[SHM_PATH_BYTES];
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     if (!page || !shm_path(prefix, name, path)) {
         return real(name);
     }

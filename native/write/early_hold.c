@@ -32,25 +32,25 @@ static uint32_t shape_digest(char *path)
 }
 
 /* A file under a random name is known by the length that it was given beforehand. */
-static int64_t expected_bytes(struct page *page, int fd, const struct file_stat *file)
+static int64_t expected_bytes(struct shared_state *page, int fd, const struct file_stat *file)
 {
     PATH_BUFFER(path);
     uint32_t digest = path_of_fd(fd, path) ? shape_digest(path) : 0;
     int64_t expected = 0;
     for (int i = 0; i < EXPECTED_SLOTS; i++) {
-        int64_t bytes = LOAD(page->expected_files[i].bytes);
+        int64_t bytes = LOAD(page->early_holds.expected_files[i].bytes);
         bool is_sized_so = file->size >= bytes && file->size - bytes <= bytes / 1000 + 8192;
-        if (bytes > expected && (LOAD(page->expected_files[i].digest) == digest || is_sized_so)) {
+        if (bytes > expected && (LOAD(page->early_holds.expected_files[i].digest) == digest || is_sized_so)) {
             expected = bytes;
         }
     }
     return expected;
 }
 
-static bool is_spared(struct page *page, uint64_t device)
+static bool is_spared(struct shared_state *page, uint64_t device)
 {
     for (int i = 0; i < SPARED_SLOTS; i++) {
-        if (LOAD(page->spared_devices[i]) == device) {
+        if (LOAD(page->early_holds.spared_devices[i]) == device) {
             return true;
         }
     }
@@ -74,7 +74,7 @@ static int64_t bytes_that_call_needs(const struct transfer *transfer, int64_t by
 }
 
 /* What the file still needs, if that is more than is free and this call would eat into the spare room; else 0. */
-static int64_t bytes_that_cannot_fit(struct page *page, const struct transfer *transfer, struct file_stat *file)
+static int64_t bytes_that_cannot_fit(struct shared_state *page, const struct transfer *transfer, struct file_stat *file)
 {
     struct statfs status;
     if (fstatfs(transfer->fd, &status) != 0 || !stores_as_given(&status) || !status.f_blocks) {
@@ -106,7 +106,7 @@ void wait_if_it_cannot_fit(const struct transfer *transfer, struct hold *hold)
         return;
     }
     hold->is_early = true;
-    struct page *page;
+    struct shared_state *page;
     while ((page = acting_page()) && (hold->need_bytes = bytes_that_cannot_fit(page, transfer, &file)) &&
            !has_waited_in_vain(page, &file) && hold_again(hold, ENOSPC)) {
     }

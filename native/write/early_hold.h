@@ -7,9 +7,9 @@
 #include "core/hold.h"
 #include "write/attempt.h"
 
-static inline bool must_spare_room(struct page *page)
+static inline bool must_spare_room(struct shared_state *page)
 {
-    return page && LOAD(page->spared_devices[0]);
+    return page && LOAD(page->early_holds.spared_devices[0]);
 }
 
 /* Never fails the call: when the wait is over, it is made, and meets the real error if there is one. */

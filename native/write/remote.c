@@ -25,10 +25,10 @@ static struct ledger {
 } ledgers[LEDGERS];
 
 /* Object stores behind FUSE claim endless room and must stay out of this: on some, a flush ends the upload. */
-static struct quota *quota_of(struct page *page, enum file_kind kind, uint64_t device)
+static struct quota *quota_of(struct shared_state *page, enum file_kind kind, uint64_t device)
 {
     for (int i = 0; kind == KIND_NETWORK && i < QUOTA_SLOTS; i++) {
-        struct quota *quota = &page->quotas[i];
+        struct quota *quota = &page->remote.quotas[i];
         if (!LOAD(quota->device)) {
             (void)SWAP_IF(quota->device, 0, device);
         }
@@ -81,15 +81,15 @@ static bool cannot_flush(int error)
 }
 
 /* Writers that share a descriptor share its error too, and one must not take the other's. NULL: no lock was had. */
-static int32_t *lock_file(struct page *page, int fd)
+static int32_t *lock_file(struct shared_state *page, int fd)
 {
     struct file_stat file_stat;
     if (!stat_of_fd(fd, &file_stat)) {
         return NULL;
     }
-    int32_t *lock = &page->flush_locks[file_stat.inode % FLUSH_LOCKS];
+    int32_t *lock = &page->remote.flush_locks[file_stat.inode % FLUSH_LOCKS];
     int32_t self = thread_id();
-    int64_t wait_ms = LOAD(page->wait_ms);
+    int64_t wait_ms = LOAD(page->holds.wait_ms);
     int64_t deadline_ms = now_ms() + (wait_ms >= 0 && wait_ms < 60000 ? wait_ms + ANSWER_MS : 60000);
     for (;;) {
         int32_t owner = LOAD(*lock);
@@ -217,7 +217,7 @@ static bool is_suspect(const struct transfer *transfer, size_t wanted, ssize_t c
 ssize_t attempt_remote(const struct transfer *transfer, size_t done, enum file_kind kind, uint64_t device, bool is_held,
                        bool *is_own_error)
 {
-    struct page *page = acting_page();
+    struct shared_state *page = acting_page();
     if (!page) {
         return transfer->attempt(transfer, done);
     }
@@ -245,7 +245,7 @@ ssize_t attempt_remote(const struct transfer *transfer, size_t done, enum file_k
 
 int flush_if_short(int fd, enum file_kind kind, uint64_t device, int64_t bytes, bool is_held)
 {
-    struct page *page = acting_page();
+    struct shared_state *page = acting_page();
     struct quota *quota = page ? quota_of(page, kind, device) : NULL;
     bool is_short = page && (is_held || is_room_short(fd, room_of(fd, quota), bytes));
     spend(fd, is_held ? NULL : quota, bytes);

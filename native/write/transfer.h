@@ -20,7 +20,7 @@ static inline bool takes_fast_path(int fd)
     if (kind != KIND_LOCAL) {
         return kind == KIND_OTHER;
     }
-    struct page *page = guard_page();
+    struct shared_state *page = guard_page();
     return !must_count_writes(page) && !must_spare_room(page);
 }
 

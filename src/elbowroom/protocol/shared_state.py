@@ -15,7 +15,7 @@ from elbowroom.protocol.c_struct import PATH_MAX, Int64, Struct, UInt64, c_struc
 from elbowroom.protocol.events import Event, RawEvent
 from elbowroom.protocol.paging import Paging
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 UNLIMITED = (1 << 63) - 1
 
 _NAME_SLOTS = 1 << 18
@@ -56,53 +56,61 @@ class QuotaSlot(Struct):
 
 @c_struct
 class Page(Struct):
-    """The header says what each field means. ctypes cuts off a number that does not fit, and raises nothing."""
+    """`struct shared_state`, with the fields of its inner structs laid side by side. The header says what each means.
+
+    ctypes cuts off a number that does not fit, and raises nothing.
+    """
 
     version: Int64
+    socket_name: Annotated[bytes, ctypes.c_char * 64]
     closed: Int64
     observe: Int64
-    wait_ms: Int64
-    latest_end_ms: Int64
-    given_up: Int64
     remedies: Int64
     can_move: Int64
     silent: Int64
-    paused_until_ms: Int64
-    writes_under_way: Int64
+
+    wait_ms: Int64
+    holds_all: Int64
+    started_ms: Int64
+    latest_end_ms: Int64
+    given_up: Int64
+    rearmed_ms: Int64
     answered_ms: Int64
     held_calls: Int64
     working_until_ms: Int64
+
+    paused_until_ms: Int64
+    writes_under_way: Int64
+
+    spared_devices: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * _SPARED_SLOTS]
+    expected_files: Annotated["ctypes.Array[ExpectedFile]", ExpectedFile * _EXPECTED_SLOTS]
+
+    quotas: Annotated["ctypes.Array[QuotaSlot]", QuotaSlot * _QUOTA_SLOTS]
+    flush_locks: Annotated[Sequence[int], ctypes.c_int32 * _FLUSH_LOCKS]
+
     shm_device: Int64
     shm_budget: Int64
     shm_commit_bytes: Int64
-    lost_events: Int64
-    lost_writes: Int64
-    head: Int64
-    tail: Int64
-    rearmed_ms: Int64
     lift_limit_bytes: Int64
     keep_free_bytes: Int64
     shm_left_bytes: Int64
     shm_left_until_ms: Int64
     shm_promised_bytes: Int64
     shm_settled_bytes: Int64
-    name_changes: Int64
-    quotas: Annotated["ctypes.Array[QuotaSlot]", QuotaSlot * _QUOTA_SLOTS]
-    flush_locks: Annotated[Sequence[int], ctypes.c_int32 * _FLUSH_LOCKS]
-    padding: Annotated[
-        bytes, ctypes.c_char * (4096 - 29 * 8 - _FLUSH_LOCKS * 4 - _QUOTA_SLOTS * 16 - _LINK_TEXT_BYTES - 64)
-    ]
     link_prefix: Annotated[bytes, ctypes.c_char * _LINK_TEXT_BYTES]
-    socket_name: Annotated[bytes, ctypes.c_char * 64]
-    segment_slots: Annotated["ctypes.Array[Segment]", Segment * _SEGMENT_SLOTS]
-    paging: Annotated[Paging, Paging]
-    started_ms: Int64
-    holds_all: Int64
-    spared_devices: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * _SPARED_SLOTS]
+
     raised_limits: Annotated["ctypes.Array[RaisedLimit]", RaisedLimit * _RAISED_SLOTS]
-    expected_files: Annotated["ctypes.Array[ExpectedFile]", ExpectedFile * _EXPECTED_SLOTS]
+    paging: Annotated[Paging, Paging]
+    segment_slots: Annotated["ctypes.Array[Segment]", Segment * _SEGMENT_SLOTS]
+
     pruned_count: Int64
-    pruned: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * _PRUNED_SLOTS]
+    pruned_keys: Annotated["ctypes.Array[ctypes.c_uint64]", ctypes.c_uint64 * _PRUNED_SLOTS]
+
+    head: Int64
+    tail: Int64
+    lost_events: Int64
+    lost_writes: Int64
+    name_changes: Int64
     names: Annotated["ctypes.Array[ctypes.c_uint8]", ctypes.c_uint8 * _NAME_SLOTS]
     ring: Annotated["ctypes.Array[ctypes.c_uint8]", ctypes.c_uint8 * (_RING_CELLS * _CELL_BYTES + 3 * PATH_MAX)]
 
@@ -188,7 +196,7 @@ class SharedState(Page):
     def note_pruned(self, path: str) -> None:
         """The job's own removal of it will succeed; see native/core/pruned.h. For one thread at a time."""
         text = os.fsencode(path)
-        self.pruned[self.pruned_count % _PRUNED_SLOTS] = len(text) << 32 | hash_text(text)
+        self.pruned_keys[self.pruned_count % _PRUNED_SLOTS] = len(text) << 32 | hash_text(text)
         self.pruned_count += 1
 
     def segments(self) -> Iterator[tuple[str, int, int]]:
