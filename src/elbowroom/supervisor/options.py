@@ -93,7 +93,8 @@ def parse_spill(folder: str | os.PathLike[str]) -> str:
 
 
 def _refuse_url(text: str) -> None:
-    if found := re.search(r"(?:^|:)([A-Za-z][\w+.-]*)://", text):  # the rest may hold a password
+    found = "://" in text and re.search(r"(?:^|:)([A-Za-z][\w+.-]*)://", text)
+    if found:  # only the scheme is shown, since the rest may hold a password
         raise UsageError(f"--spill takes a folder, not a URL ({found[1]}://...); mount that storage and name the mount")
 
 
