@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from elbowroom.libc import O_PATH
 from elbowroom.limits.mounts import Mount, room_at
 from elbowroom.limits.quota_usage import Allowance, QuotaUnanswered, QuotaUnknown, Usage, group_of_new_files, project_of
 
@@ -133,6 +132,8 @@ def _project_usage(folder: str, mount: Mount) -> Usage:
 
 
 def _quotactl(folder: str, mount: Mount, command: int, kind: int, owner: int) -> bytes:
+    from elbowroom.libc import O_PATH  # here, since `plan` loads this module on other systems too
+
     libc = ctypes.CDLL(None, use_errno=True)
     answer = ctypes.create_string_buffer(256)
     request, who = ctypes.c_uint(command << 8 | kind), ctypes.c_uint(owner)
