@@ -31,7 +31,7 @@ JOB = """
 CASES = [
     ("40 MB batches, 64 MB /dev/shm", 40_000_000, 20, "64m", "target 0.95x"),
     ("2 kB batches, 64 MB /dev/shm", 2048, 750, "64m", "target 0.9x"),
-    ("2 kB batches, full /dev/shm", 2048, 750, "full", "no target: every segment is lifted"),
+    ("2 kB batches, full /dev/shm", 2048, 750, "full", "target 0.9x"),
 ]
 
 
