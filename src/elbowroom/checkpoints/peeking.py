@@ -13,7 +13,7 @@ _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY
 _NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)
 _SEEK_HOLE = getattr(os, "SEEK_HOLE", 4)  # as in `libc`, which `elbowroom plan` must not load
 _BLOCK_BYTES = 4096
-_WRITE_LEASE = re.compile(rb"LEASE +\w+ +WRITE +-?\d+ \w+:\w+:(\d+)")
+_WRITE_LEASE = re.compile(rb"LEASE +\w+ +WRITE +-?\d+ (\w+):(\w+):(\d+)")
 _POLLS_PER_S = 50  # of the kernel's list of locks, which can be long
 
 
@@ -25,7 +25,7 @@ class PeekedFile:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "not a regular file")
-        if status.st_ino in _leased_lately(int(time.monotonic() * _POLLS_PER_S)) and status.st_ino in _leased():
+        if status.st_ino in _leased_lately(int(time.monotonic() * _POLLS_PER_S)) and _is_leased(path, status.st_ino):
             raise OSError(errno.EAGAIN, "another program has locked it")
         no_access_time = _NO_ACCESS_TIME if _NO_ACCESS_TIME and status.st_uid == os.geteuid() else 0
         self._fd = os.open(path, _READ_FLAGS | no_access_time)
@@ -75,13 +75,23 @@ def start_of(path: str, most_bytes: int) -> bytes:
     return b""
 
 
-def _leased() -> set[int]:
-    """The inodes on which some process holds a write lease."""
+def _leases() -> set[tuple[str, int]]:
+    """The device, as the mount table gives it, and the inode of each file on which a process holds a write lease."""
     with contextlib.suppress(OSError), open("/proc/locks", "rb") as locks:
-        return set(map(int, _WRITE_LEASE.findall(locks.read())))
+        found = _WRITE_LEASE.findall(locks.read())
+        return {(f"{int(major, 16)}:{int(minor, 16)}", int(inode)) for major, minor, inode in found}
     return set()
+
+
+def _is_leased(path: str, inode: int) -> bool:
+    """Goes by the mount's device, since `stat` gives another on btrfs. An overlay's files are on two devices."""
+    from elbowroom.limits.mounts import mount_of, read_mounts
+
+    mount = mount_of(os.path.realpath(path), read_mounts())
+    devices = {device for device, leased_inode in _leases() if leased_inode == inode}
+    return bool(devices) if mount.fstype in ("overlay", "unknown") else mount.device in devices
 
 
 @lru_cache(maxsize=1)
 def _leased_lately(period: int) -> set[int]:
-    return _leased()
+    return {inode for _, inode in _leases()}

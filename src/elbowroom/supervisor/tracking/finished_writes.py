@@ -158,15 +158,16 @@ def _look(writing: list[OpenFile], sized: tuple[WrittenFile, float]) -> tuple[os
 
 
 def _status_if_closed(file: WrittenFile, writing: list[OpenFile]) -> os.stat_result | None:
-    status = os.stat(file.path)
-    identities = {(file.device, file.inode), (status.st_dev, status.st_ino)}  # two, if it was spilled in mid-write
+    """The status is taken last. An earlier one could be from just before the job's final write and its close."""
+    still_open = set()
     for each in writing:
         with contextlib.suppress(OSError):
             if is_within(each.target, file.mount) or each.target == os.path.realpath(file.path):
                 held = each.stat()
-                if (held.st_dev, held.st_ino) in identities:
-                    return None
-    return status
+                still_open.add((held.st_dev, held.st_ino))
+    status = os.stat(file.path)
+    identities = {(file.device, file.inode), (status.st_dev, status.st_ino)}  # two, if it was spilled in mid-write
+    return None if identities & still_open else status
 
 
 def others_end_marks(seen: list[SeenFile]) -> tuple[list[SeenFile], bool]:

@@ -138,9 +138,11 @@ class Pruning(Remedy):
             outcome: Cut | Spared | None = Spared(series.pattern, objection) if objection else None
         else:
             outcome = dry_run(self._objections.afresh(), series, self._action)
+        # A save that is still being written may yet bring the evidence that is missing.
+        finished_count = len(series.members) - (not series.members[-1].is_whole)
         if isinstance(outcome, Cut):
             self._say_promise(series)
-        elif outcome and (outcome.reason == NO_OPTIMIZER or len(series.members) >= _TOLD_BY_SAVE):
+        elif outcome and (outcome.reason == NO_OPTIMIZER or finished_count >= _TOLD_BY_SAVE):
             is_about_one = outcome.path != series.pattern
             name = os.path.basename(outcome.path)
             reason = f"none may go so far ({name}: {outcome.reason})" if is_about_one else outcome.reason
