@@ -212,6 +212,14 @@ def test_the_settings_that_fit_allow_for_every_rank():
     assert verdict.fixes[0].startswith("use num_workers=4 and prefetch_factor=4, which need 21 GB")
 
 
+@pytest.mark.parametrize(("grew_at", "is_growing"), [(10 * HOUR - 8, True), (HOUR, False)])
+def test_batches_that_grew_shortly_before_the_kill_may_double(grew_at, is_growing):
+    began = loader(0) | {"t": grew_at - 1, "batch_bytes": GB // 4}
+    grown = loader(0) | {"t": grew_at}
+    verdict = explain_memory(journal(began, grown, kill("worker", 7), end(1), queued=27), live=False)
+    assert ("the fixes allow for 1.0 GB each" in verdict.evidence[-1]) == is_growing
+
+
 def test_a_workers_kill_explains_a_job_that_hung_for_hours():
     killed = kill("worker", 7, at=2 * HOUR)
     verdict = explain_memory(journal(killed, end(signal="SIGTERM"), kills=1), live=False)

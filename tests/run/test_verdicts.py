@@ -1,6 +1,7 @@
 """What `run` says after a real failure, and `explain` repeats."""
 
 import contextlib
+import re
 import signal
 import sqlite3
 import sys
@@ -236,6 +237,21 @@ def test_a_run_that_waited_for_room_is_shown_as_rescued(elbowroom, mounts):
     elbowroom("run", "--", "true")
     listed = elbowroom("status").stdout
     assert listed.count("finished, rescued") == 1 and verdict["fixes"][0] in listed
+
+
+def test_the_room_to_ask_for_counts_spilled_files_that_the_job_has_since_deleted(elbowroom, mounts, tmp_path):
+    job = """
+        import os
+        for number in range(8):
+            with open(f"part{number}.bin", "wb") as file:
+                file.write(bytes(4_000_000))
+        for number in range(8):
+            os.remove(f"part{number}.bin")
+    """
+    disk = mounts.tmpfs("20m")
+    assert elbowroom("run", "--wait", "1m", "--spill", tmp_path / "away", "--", *python(job), cwd=disk).returncode == 0
+    advised = re.fullmatch(rf"next time, start with at least (\d+) MB free on {disk}", elbowroom.verdict()["fixes"][0])
+    assert 32 <= int(advised[1]) <= 37
 
 
 def test_no_guess_about_a_plain_failure_on_a_full_disk(elbowroom, mounts):

@@ -1,22 +1,25 @@
 """What a run was rescued from, what that cost, and what to ask for next time."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 from elbowroom.diagnosis.gpu import describe_rescue
 from elbowroom.diagnosis.memory.patterns import loaders_need_bytes
 from elbowroom.diagnosis.verdict import Verdict
 from elbowroom.journal.reader import Journal
-from elbowroom.journal.records import DiskSample, RemedyRecord
-from elbowroom.journal.waits import read_waits
+from elbowroom.journal.records import DiskRecord, RemedyRecord
+from elbowroom.journal.waits import Wait, read_waits
 from elbowroom.limits.mounts import SHM, usable_inodes
 from elbowroom.limits.platform import memory_fix, shm_fix
 from elbowroom.text import is_within
 from elbowroom.units import format_duration, format_size
 
 _NOTABLE_HOLDING_S = 1.0  # as for the notice that a loader is held back
+_FREES_NOTHING = ("restore", "discard")  # these two actions tidy up after a spill
 _SIGNS = re.compile(
     rb'"k":"(?:resume|remedy|lift)"|"k":"overflow".*"peak_bytes":[1-9]|"k":"loader".*"held_s":[1-9]'
     rb'|"peak_host_bytes":[1-9]',
@@ -78,11 +81,11 @@ def _of_gpus(journal: Journal) -> Iterator[Rescue]:
 
 
 def _of_disks(journal: Journal) -> Iterator[Rescue]:
-    resumed = [wait.hold for wait in read_waits(journal) if wait.was_resumed]
+    resumed = [wait for wait in read_waits(journal) if wait.was_resumed]
     remedies = _remedies_by_mount(journal)
-    for mount in dict.fromkeys([*(hold["mount"] for hold in resumed), *remedies]):
-        rooms = [hold["room"] for hold in resumed if hold["mount"] == mount and hold["room"]]
-        yield _of_disk(journal, mount, rooms, remedies.get(mount, []))
+    for mount in dict.fromkeys([*(wait.hold["mount"] for wait in resumed), *remedies]):
+        waits = [wait for wait in resumed if wait.hold["mount"] == mount]
+        yield _of_disk(journal, mount, waits, remedies.get(mount, []))
 
 
 def _remedies_by_mount(journal: Journal) -> dict[str, list[RemedyRecord]]:
@@ -97,8 +100,7 @@ def _remedies_by_mount(journal: Journal) -> dict[str, list[RemedyRecord]]:
     return done
 
 
-def _of_disk(journal: Journal, mount: str, rooms: list[DiskSample], remedies: list[RemedyRecord]) -> Rescue:
-    """`rooms` are the samples that were taken as calls were held."""
+def _of_disk(journal: Journal, mount: str, waits: list[Wait], remedies: list[RemedyRecord]) -> Rescue:
     waited_s = sum(resume.get("held_s", 0) for resume in journal.all("resume", mount=mount))
     deleted = sum(remedy["bytes"] for remedy in remedies if remedy["action"] in ("delete", "thin"))
     moved = sum(remedy["bytes"] for remedy in remedies if remedy["action"].startswith("spill"))
@@ -107,13 +109,23 @@ def _of_disk(journal: Journal, mount: str, rooms: list[DiskSample], remedies: li
         how += f"; {format_size(deleted)} was deleted from its older checkpoints"
     if moved:
         how += f"; {format_size(moved)} of its files moved to another disk"
-    samples = [*rooms, *journal.all("disk", mount=mount)]
+    rooms = [room for wait in waits if (room := wait.hold["room"])]
     if any(usable_inodes(room) == 0 for room in rooms):
-        files = max(sample["run_files"] for sample in samples)
+        files = max(sample["run_files"] for sample in [*rooms, *journal.all("disk", mount=mount)])
         return Rescue(f"inodes on {mount}", how, f"start with room for at least {files:,} files on {mount}")
-    left_bytes = samples[-1]["run_bytes"] if samples else 0
-    need_bytes = max([left_bytes + deleted + moved, *(sample["run_bytes"] for sample in samples)])
+    need_bytes = _peak_without_remedies(journal.all("disk", mount=mount), waits, remedies)
     return Rescue(f"room on {mount}", how, f"start with at least {format_size(need_bytes)} free on {mount}", need_bytes)
+
+
+def _peak_without_remedies(samples: list[DiskRecord], waits: list[Wait], remedies: list[RemedyRecord]) -> int:
+    """The most that the run would have had on a disk, if nothing had been moved or deleted for it."""
+    used = [(sample["t"], sample["run_bytes"]) for sample in samples]
+    # A job may use the room that was made for it and delete its files between two samples, so count that as filled.
+    used += [(wait.end["t"], room["run_bytes"]) for wait in waits if wait.end and (room := wait.hold["room"])]
+    freeing = [remedy for remedy in remedies if remedy["action"] not in _FREES_NOTHING]
+    times = [remedy["t"] for remedy in freeing]
+    freed = [0, *accumulate(remedy["bytes"] for remedy in freeing)]
+    return max([freed[-1], *(size + freed[bisect_left(times, time)] for time, size in used)])
 
 
 def _of_shm(journal: Journal) -> Iterator[Rescue]:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from elbowroom.diagnosis.memory.climb import RamGrowth
-from elbowroom.diagnosis.memory.patterns import LoaderLoad, Usage, is_mostly_others
+from elbowroom.diagnosis.memory.patterns import STILL_TO_GROW, LoaderLoad, Usage, is_mostly_others
 from elbowroom.journal.reader import Journal
 from elbowroom.journal.records import ProcessesRecord
 from elbowroom.limits.platform import memory_fix
@@ -16,7 +16,6 @@ COPY_ON_WRITE_FIX = (
     "Python object makes a worker copy it"
 )
 _USABLE_SHARE = 0.9
-_STILL_TO_GROW = 2  # a kill comes before the job, or one of its tasks, has shown all that it needs
 _LONG_RISE_S = 600.0
 
 
@@ -48,7 +47,7 @@ def fixes_for_usage(usage: Usage, journal: Journal) -> list[str]:
         return _copying_fixes(split, room, more)
     if usage.pattern == "fan-out" and split:
         return _fan_out_fixes(split, usage.sibling_bytes, room, more)
-    guessed_bytes = max(_STILL_TO_GROW * _USABLE_SHARE * reached, reached + usage.unfilled_bytes)
+    guessed_bytes = max(STILL_TO_GROW * _USABLE_SHARE * reached, reached + usage.unfilled_bytes)
     basis = f"a guess: it needed more than {format_size(limit)}, and did not live to show how much"
     guess = more.fix(guessed_bytes, basis)
     if usage.pattern == "growth" and usage.growth:
@@ -67,7 +66,7 @@ def _copying_fixes(split: ProcessesRecord, room_bytes: float, more: _MoreRam) ->
 
 
 def _fan_out_fixes(split: ProcessesRecord, sibling_bytes: int, room_bytes: float, more: _MoreRam) -> list[str]:
-    rest, each = split["used_bytes"] - split["siblings_bytes"], _STILL_TO_GROW * max(1, sibling_bytes)
+    rest, each = split["used_bytes"] - split["siblings_bytes"], STILL_TO_GROW * max(1, sibling_bytes)
     fitting = int((room_bytes - rest) // each)
     count = max(1, min(fitting, split["siblings"] // 2))
     fewer = f"run only {counted(count, 'worker process', 'worker processes')} at a time"

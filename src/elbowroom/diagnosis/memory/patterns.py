@@ -14,8 +14,10 @@ from elbowroom.units import format_size
 
 PARTS: tuple[MemoryPart, ...] = ("main_bytes", "workers_bytes", "queued_bytes", "shared_bytes", "other_bytes")
 
+STILL_TO_GROW = 2  # a kill comes before the job, or a part of it, has shown all that it needs
+
 _NOTABLE_SHARE = 0.1  # of the memory in use
-_STILL_TO_GROW = 1.5
+_STALL_S = 30.0  # how long a job may stand still at its limit before it is killed
 _OF_THE_SPLIT = ("prefetch", "copy-on-write", "fan-out")
 
 R = TypeVar("R", MemoryRecord, ProcessesRecord)
@@ -43,7 +45,7 @@ class LoaderLoad:
         """The load that settings should be chosen for."""
         if not self.was_growing:
             return self
-        batch, making = int(_STILL_TO_GROW * self.batch_bytes), int(_STILL_TO_GROW * self.making_bytes)
+        batch, making = STILL_TO_GROW * self.batch_bytes, STILL_TO_GROW * self.making_bytes
         return replace(self, batch_bytes=batch, making_bytes=making, was_growing=False)
 
     def __str__(self) -> str:
@@ -197,7 +199,9 @@ def _load_of(journal: Journal, alike: list[LoaderRecord], at: float) -> LoaderLo
         return None
     history = [(r["t"], r["batch_bytes"]) for r in journal.all("loader", id=largest["id"]) if r["batch_bytes"]]
     # Length-sorted data: the largest batch so far was among the last, and larger ones were still to come.
-    halfway = [size for time, size in history if 2 * time <= history[0][0] + at] or [history[-1][1]]
+    began, first_bytes = history[0]
+    lately = min((began + at) / 2, at - _STALL_S)
+    earlier_bytes = max((size for time, size in history if time <= lately), default=first_bytes)
     return LoaderLoad(
         workers=largest["workers"],
         prefetch_factor=prefetch_factor,
@@ -205,7 +209,7 @@ def _load_of(journal: Journal, alike: list[LoaderRecord], at: float) -> LoaderLo
         batch_bytes=batch_bytes,
         making_bytes=largest["making_bytes"] or 0,
         copies=len({record["rank"] for record in alike}),
-        was_growing=batch_bytes > 1.05 * halfway[-1],
+        was_growing=batch_bytes > 1.05 * earlier_bytes,
     )
 
 
