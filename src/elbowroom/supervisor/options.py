@@ -141,7 +141,7 @@ def _parse_gpu_overflow(value: str | int) -> int:
 def _parse_switch(value: str | bool) -> bool:
     word = value.strip().lower() if isinstance(value, str) else "1"
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise UsageError(f"ELBOWROOM_OBSERVE must be 1 or 0, not {word!r}")
+        raise UsageError(f"a variable that stands for a flag, such as ELBOWROOM_OBSERVE, must be 1 or 0, not {word!r}")
     return word in ("1", "true", "yes", "on")
 
 

@@ -32,15 +32,22 @@ _SURVEY_S = 2.0
 _FEWEST_SAVES = 2
 
 
+def _why_not_made(folder: str) -> str | None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except FileExistsError:
+        return "it is not a folder"
+    except OSError as error:
+        return f"it cannot be made ({error.strerror})"
+    return None
+
+
 def _find_folder(options: Options) -> tuple[str | None, str | None]:
     """The folder, or why there is none. Raises UsageError for a chosen one that will not do."""
     if options.observe or options.overflow == OVERFLOW_OFF:
         return None, "--observe changes nothing" if options.observe else "--overflow is off"
-    if options.overflow:
-        with contextlib.suppress(OSError):
-            os.makedirs(options.overflow, exist_ok=True)
-        if reason := why_unfit(options.overflow, read_mounts()):
-            raise UsageError(f"memory cannot overflow to {options.overflow}: {reason}")
+    if options.overflow and (reason := _why_not_made(options.overflow) or why_unfit(options.overflow, read_mounts())):
+        raise UsageError(f"memory cannot overflow to {options.overflow}: {reason}")
     if reason := why_no_library():
         return None, reason
     return find_overflow_folder(options.overflow, options.spill)

@@ -68,7 +68,7 @@ def deleting_commands(
     if not lines and not run.options.checkpoints and may_be_checkpoint(hold.path):
         folder = os.path.dirname(here[0].saves[0].path if here else hold.path)
         listing = f"elbowroom checkpoints {shlex.quote(run.short(folder))}"
-        lines.append(f"--keep deletes saves of earlier runs only if --checkpoints names them; to see them: {listing}")
+        lines.append(f"if earlier runs left saves here, --keep with --checkpoints can delete them; see: {listing}")
     return lines
 
 
