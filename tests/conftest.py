@@ -32,6 +32,14 @@ def stop_passing_on_ignored_signals():
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick subset: the tests that are marked so, and all that are not slow and do not start the command."""
+    for item in items:
+        if "elbowroom" not in item.fixturenames and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.quick)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """In CI a skip is a failure, unless its reason has the text of TESTS_MAY_SKIP."""

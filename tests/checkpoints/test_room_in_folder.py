@@ -225,6 +225,7 @@ def test_a_kill_at_any_step_leaves_no_half_save(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("stone", ["stays", "is gone"])  # as in a new container
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_a_spill_from_a_full_disk_loses_nothing(mounts, tmp_path, stone):
     disk, detours = mounts.ext4("8m"), 0
     stones = mounts.tmpfs("1m", at="/var/tmp")

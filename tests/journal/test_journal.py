@@ -25,6 +25,7 @@ def test_format_1_still_opens():
     assert "newest whole checkpoint: exp/model.3.pt" in verdict.evidence
 
 
+@pytest.mark.slow
 def test_a_journal_cut_at_any_byte_reads_up_to_the_cut(tmp_path):
     whole, records = SAMPLE.read_bytes(), read_journal(SAMPLE).records
     for length in range(len(whole)):

@@ -161,6 +161,7 @@ def test_guard_can_be_left_and_entered_again(elbowroom, memory_cap):
     assert job.stdout == "4\n4\n" and job.stderr.count("go to disk") == 2, job
 
 
+@pytest.mark.quick
 def test_a_job_goes_on_being_moved_after_the_supervisor_is_killed(elbowroom, memory_cap):
     source = """
         import os
@@ -185,6 +186,7 @@ def test_a_job_that_peaks_under_95_percent_is_never_stopped(elbowroom, memory_ca
     assert job.stdout == "0\n" and not any(record["stops"] for record in elbowroom.journal().all("overflow")), job
 
 
+@pytest.mark.quick
 def test_a_job_that_fits_is_left_in_ram(elbowroom, memory_cap):
     source = "sparse = bytes(2 << 30)\nkept = bytearray(b'x') * (170 << 20)\n"
     source += "for _ in range(300): bytearray(b'y') * (20 << 20)"
@@ -326,6 +328,12 @@ def test_status_plan_and_report_know_of_it(elbowroom, memory_cap, tmp_path):
 def test_a_folder_in_ram_is_refused_before_the_job_starts(elbowroom, mounts):
     job = elbowroom("run", "--overflow", mounts.tmpfs("8m"), "--", "echo", "started")
     assert (job.returncode, job.stdout) == (2, "") and "it is kept in RAM" in job.stderr
+
+
+def test_a_folder_that_cannot_be_made_is_refused_with_the_reason(elbowroom, tmp_path):
+    (tmp_path / "file").touch()
+    job = elbowroom("run", "--overflow", tmp_path / "file/below", "--", "echo", "started")
+    assert (job.returncode, job.stdout) == (2, "") and "it cannot be made (Not a directory)" in job.stderr
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from support.jobs import wait_until
 from support.spilling import SAVE, contents, is_whole, job, links, names, targets
 
 
+@pytest.mark.quick
 def test_moves_the_oldest_and_no_more_than_needed(elbowroom, disk, away):
     run = elbowroom("run", "--spill", away, *job("saves(range(5))"), cwd=disk)
     assert run.returncode == 0, run
@@ -106,6 +107,7 @@ def test_touches_only_closed_files_of_its_own(elbowroom, mounts, away):
     assert links(disk) == ["hf/hub/blob", "model.0.pth"]
 
 
+@pytest.mark.quick
 def test_the_job_can_read_overwrite_rename_and_delete(elbowroom, mounts, away):
     disk = mounts.tmpfs("7m")
     source = """

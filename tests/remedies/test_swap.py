@@ -129,6 +129,7 @@ def no_other_users(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("step", ["spill", "restore"])
+@pytest.mark.slow
 def test_a_kill_at_any_line_loses_nothing_and_restore_tidies_up(scenes, abilities, no_other_users, step):
     for line, (path, spill_folder) in enumerate(scenes, 1):
         if step == "restore":
@@ -278,6 +279,7 @@ def test_a_write_to_a_file_that_was_copied_early_in_its_batch_comes_home_too(sce
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_a_kill_at_any_line_of_restoring_many_loses_nothing(scenes, no_other_users):
     for line in itertools.count(1):
         paths, spill_folder = spilled_frames(scenes, 16)

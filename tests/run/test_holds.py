@@ -29,11 +29,13 @@ def disk(mounts):
     return mounts.tmpfs("8m")
 
 
+@pytest.mark.quick
 def test_it_is_silent_when_all_is_well(elbowroom, disk):
     job = elbowroom("run", "--", *write_megabytes(disk / "f"))
     assert (job.returncode, job.stdout, job.stderr) == (0, "", "")
 
 
+@pytest.mark.quick
 def test_the_notice_says_where_what_how_long_and_what_to_do(elbowroom, disk):
     filler = fill(disk, leave=5 << 20)
     source = TRY + "for n in (1, 2, 3): attempt(f'model.{n}.pth', 2 << 20)"
@@ -196,6 +198,7 @@ def test_a_stuck_supervisor_strands_nothing(elbowroom, disk):
     assert job.wait().returncode == 0
 
 
+@pytest.mark.quick
 def test_the_job_goes_on_unguarded_when_the_supervisor_is_killed(elbowroom, disk, tmp_path):
     fill(disk)
     source = TRY + f"attempt('a'); attempt('b'); attempt({str(tmp_path / 'c')!r})"

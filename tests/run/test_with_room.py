@@ -27,6 +27,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.quick
 def test_it_ends_as_it_does_unguarded(elbowroom, tmp_path, monkeypatch, name):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     command = ["sh", "-ec", SCRIPTS[name]]
