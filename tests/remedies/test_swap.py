@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import mmap
 import os
+import re
+import signal
 import subprocess
 import sys
 import threading
@@ -13,8 +15,8 @@ from pathlib import Path
 import pytest
 
 import elbowroom.fileops
+from elbowroom.fileops import homecoming, swap
 from elbowroom.fileops import lease as leases
-from elbowroom.fileops import swap
 from elbowroom.fileops.batch import Batch
 from elbowroom.fileops.delete import delete_tree, list_tree
 from elbowroom.fileops.lease import FileLease, InUse, lease_all
@@ -184,10 +186,11 @@ def append(path):
     append.thread = threading.Thread(target=write)
     append.thread.start()
     status = Path(f"/proc/self/task/{append.thread.native_id}/wchan")
+    own_lease_breaking = rf" BREAKING +\w+ +{os.getpid()} "
 
     def has_arrived():
         with contextlib.suppress(OSError):
-            return "lease" in status.read_text() or " BREAKING " in Path("/proc/locks").read_text()
+            return "lease" in status.read_text() or re.search(own_lease_breaking, Path("/proc/locks").read_text())
         return not append.thread.is_alive()
 
     wait_until(has_arrived)
@@ -276,6 +279,66 @@ def test_a_write_to_a_file_that_was_copied_early_in_its_batch_comes_home_too(sce
     append.thread.join()
     assert written and paths[0].read_bytes() == b"frame0 and more"
     assert not any(each.is_symlink() for each in paths[1:])
+
+
+def in_mid_swap(monkeypatch, path, action):
+    """Runs `action` once, when a restore has given the name to the copy but has not yet confirmed that."""
+    pending = [action]
+
+    def look_for_users(taken):
+        if pending and not path.is_symlink():
+            pending.pop()()
+        leases.look_for_users(taken)
+
+    monkeypatch.setattr(homecoming, "look_for_users", look_for_users)
+
+
+def append_now(path):
+    with open(path, "ab") as file:
+        file.write(b" at home")
+
+
+def test_ctrl_c_keeps_a_write_to_a_file_that_has_just_come_home(scenes, abilities, monkeypatch):
+    paths, _ = spilled_frames(scenes, 20)
+    in_mid_swap(monkeypatch, paths[3], lambda: (append_now(paths[3]), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        restore(paths[0].parent)
+    assert paths[3].read_bytes() == b"frame3 at home" and len(names(paths[0].parent)) == 21
+    assert not any(each.is_symlink() for each in paths)
+
+
+def test_writes_to_both_the_copy_and_the_target_are_both_kept(scenes, abilities, monkeypatch):
+    (path,), _ = spilled_frames(scenes, 1)
+    target = path.resolve()
+    in_mid_swap(monkeypatch, path, lambda: (append_now(path), append(target)))
+    (problem,) = restore(path.parent).problems
+    append.thread.join()
+    (spare,) = path.parent.glob(".elbowroom-*")
+    assert (path.read_bytes(), spare.read_bytes()) == (b"frame0 and more", b"frame0 at home") and spare.name in problem
+    assert restore(path.parent).problems and spare.read_bytes() == b"frame0 at home"
+
+
+def test_a_late_reader_of_the_target_does_not_send_a_written_file_back(scenes, monkeypatch):
+    (path,), _ = spilled_frames(scenes, 1)
+    target = path.resolve()
+
+    def write_and_read():
+        append_now(path)
+        with pytest.raises(BlockingIOError):  # which breaks the lease as a waiting reader does
+            os.open(target, os.O_RDONLY | os.O_NONBLOCK)
+
+    in_mid_swap(monkeypatch, path, write_and_read)
+    assert restore(path.parent).problems == []
+    assert not path.is_symlink() and path.read_bytes() == b"frame0 at home"
+
+
+def test_a_target_that_was_written_after_its_copy_came_home_stays(scenes, monkeypatch):
+    (path,), _ = spilled_frames(scenes, 1)
+    target = path.resolve()
+    os.utime(target, (7, 7))
+    monkeypatch.setattr(homecoming, "sync_path", lambda folder: append_now(target))
+    assert [file.target for file in restore(path.parent).kept] == [str(target)]
+    assert target.read_bytes() == b"frame0 at home"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
             try:
                 work.bring_all(progress)
             except KeyboardInterrupt:
-                print(f"interrupted after {counted(work.restored, 'file')}; every file is whole. Run it again to go on")
+                print("interrupted; every file is whole. Run it again to go on")
                 raise
         _report(work, has_spoken=shm_count > 0)
         return 1 if work.problems else 0

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from elbowroom.fileops import swap
 from elbowroom.fileops.bucket import UploadCache
 from elbowroom.fileops.copying import Progress, syncing_together
-from elbowroom.fileops.lease import FileLease, InUse, look_for_users
+from elbowroom.fileops.lease import FileLease, InUse, is_untouched, look_for_users
 from elbowroom.fileops.spill import CannotLink, PauseWriters, fill, give_up, make_link
 from elbowroom.fileops.spill_store import Spilled, Store
 from elbowroom.fileops.swap import NO_ROOM, OpenFolder, SwapConflict
@@ -127,7 +127,7 @@ class Batch:
         look_for_users([move.lease for move in waiting if not move.lease.is_leased])
         wave: list[tuple[Move, OpenFolder]] = []
         deadline = time.monotonic() + _WAVE_S
-        with contextlib.ExitStack() as times:
+        with swap.uninterrupted(), contextlib.ExitStack() as times:
             try:
                 while waiting and not (wave and time.monotonic() > deadline):
                     move = waiting[0]
@@ -198,8 +198,7 @@ class Batch:
 
 def _conflict_in_copy(move: Move) -> SwapConflict | None:
     """The conflict, if someone reached the copy through the link in the moment before a swap was undone."""
-    file, copied = move.file, move.copied
-    with contextlib.suppress(InUse, OSError), FileLease(file.target) as lease:
-        if copied and (lease.status.st_size, lease.status.st_mtime_ns) == (copied.st_size, copied.st_mtime_ns):
-            return None
+    file = move.file
+    if move.copied and is_untouched(file.target, move.copied):
+        return None
     return SwapConflict(f"{file.origin} was opened while it was being moved; another version is kept as {file.target}")

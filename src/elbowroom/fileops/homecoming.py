@@ -141,10 +141,11 @@ def _copy_and_swap(leases: dict[Homecoming, FileLease], folders: dict[str, OpenF
                 undo.callback(steps[each].close)
             _advance(steps)
         look_for_users(list(leases.values()))
-        _advance(steps)
-        time.sleep(swap.GRACE_S)
-        look_for_users(list(leases.values()))
-        _advance(steps)
+        with swap.uninterrupted():
+            _advance(steps)
+            time.sleep(swap.GRACE_S)
+            look_for_users(list(leases.values()))
+            _advance(steps)
 
 
 def _advance(steps: dict[Homecoming, _Steps]) -> None:
@@ -159,6 +160,11 @@ def _steps(homecoming: Homecoming, folder: OpenFolder, lease: FileLease, progres
     """Brings one link home. It pauses twice: for the sync of its copy, and for the grace time of its swap."""
     file, name = homecoming.file, os.path.basename(homecoming.link)
     partial = file.spare + ".part"
+
+    def confirm(*, renamed: bool) -> None:
+        # Once the copy has the name, others may write to it. A late reader of the target is no reason to undo that.
+        lease.check(renamed=renamed, allows_readers=renamed)
+
     with lease:
         old = folder.status(name)
         _require_replaceable(file, homecoming.link)
@@ -170,9 +176,10 @@ def _steps(homecoming: Homecoming, folder: OpenFolder, lease: FileLease, progres
                 _copy(file, lease, folder.create(partial), progress, sync=sync)
             yield
             folder.rename(partial, file.spare)  # so that a `.part` is never anything but our own copy
-            with folder.swapping(name, file.spare, old, lease.check):
+            with folder.swapping(name, file.spare, old, confirm):
                 yield
             folder.drop_old(file.spare)
+            file.copied_mtime_ns = lease.status.st_mtime_ns
         except BaseException:
             folder.remove(partial)
             raise

@@ -75,11 +75,15 @@ class FileLease:
     def is_awaited(self) -> bool:
         return self.is_leased and fcntl.fcntl(self.fd, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
-    def check(self, *, renamed: bool = False) -> None:
+    @property
+    def is_awaited_by_writer(self) -> bool:
+        return self.is_leased and fcntl.fcntl(self.fd, fcntl.F_GETLEASE) == fcntl.F_UNLCK
+
+    def check(self, *, renamed: bool = False, allows_readers: bool = False) -> None:
         """Raises InUse if the file has been opened or changed. `renamed` is by us, which changes its ctime."""
         if self.has_users:
             raise InUse("it is open")
-        if self.is_awaited:
+        if self.is_awaited_by_writer if allows_readers else self.is_awaited:
             raise InUse("it was opened meanwhile")
         now, then = os.fstat(self.fd), self.status
         same = (now.st_size, now.st_mtime_ns, now.st_mode) == (then.st_size, then.st_mtime_ns, then.st_mode)
@@ -158,6 +162,13 @@ def look_for_users(leases: list[FileLease]) -> None:
             used = {lease.status.st_ino for lease in doubtful}
         for lease in doubtful:
             lease.has_users |= lease.status.st_ino in used
+
+
+def is_untouched(path: str, made: os.stat_result) -> bool:
+    """Whether a copy is provably closed, and as it was made."""
+    with contextlib.suppress(InUse, OSError), FileLease(path) as lease:
+        return (lease.status.st_size, lease.status.st_mtime_ns) == (made.st_size, made.st_mtime_ns)
+    return False
 
 
 def is_open_elsewhere(fd: int) -> bool:

@@ -198,11 +198,14 @@ def _is_safely_home(file: Spilled) -> bool:
 
 
 def _discard_unless_open(files: list[Spilled]) -> list[Spilled]:
-    """Deletes the targets, and returns the files whose targets stay because they are open."""
+    """Deletes the targets, and returns the files whose targets stay because they are open, or were written late."""
     in_use = []
     for file, lease in zip(files, lease_targets(files), strict=True):
         if isinstance(lease, FileLease):
             lease.close()
+            if file.copied_mtime_ns not in (None, lease.status.st_mtime_ns):
+                in_use.append(file)
+                continue
             with contextlib.suppress(OSError):
                 file.store.discard(file)
         elif isinstance(lease, InUse):

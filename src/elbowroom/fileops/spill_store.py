@@ -48,6 +48,7 @@ class Spilled:
     folder_inode: int = 0  # of the folder that it left, by which a renamed folder is told from a copy of it
     born_ns: int = 0  # of the original, by which it is known if it turns out never to have left
     mode: int | None = None  # the original's, in a bucket, which keeps none
+    copied_mtime_ns: int | None = None  # the target's, when this process copied it home
 
     @cached_property
     def spare(self) -> str:

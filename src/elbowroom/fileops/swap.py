@@ -3,13 +3,14 @@
 import contextlib
 import errno
 import os
+import signal
 import stat
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 
 from elbowroom import libc
-from elbowroom.fileops.lease import InUse
+from elbowroom.fileops.lease import InUse, is_untouched
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 SPARE_PREFIX = ".elbowroom-"
@@ -34,6 +35,16 @@ def spare_name(suffix: str = "") -> str:
 def reason_of(error: Exception) -> str:
     """What users are told of a failed step: an OSError's text has no number and no path."""
     return getattr(error, "strerror", None) or str(error)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Puts off a Ctrl-C until swaps that have begun are finished, since others may be using the new files by then."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 class OpenFolder:
@@ -151,6 +162,8 @@ class OpenFolder:
                 yield from self._commit_or_undo(name, spare, old, new, confirm)
             else:
                 yield from self._swap_by_rename(name, spare, old, new, confirm)
+        except SwapConflict:
+            raise
         except BaseException:
             self.remove(spare, only_if=new)
             raise
@@ -174,7 +187,7 @@ class OpenFolder:
             with contextlib.suppress(OSError, InUse):
                 if self.holds(name, new):
                     self._exchange(name, spare)
-            if not self.holds(spare, new):
+            if not self.holds(spare, new) or self._may_have_been_written(spare, new):
                 raise self._conflict(name, spare) from error
             raise
 
@@ -207,10 +220,21 @@ class OpenFolder:
         except BaseException as error:
             try:
                 self._require(name, new)
+                if stat.S_ISREG(new.st_mode):  # the rename would take its only name
+                    os.link(name, spare, src_dir_fd=self.fd, dst_dir_fd=self.fd)
                 self.rename(way_back, name)
             except (OSError, InUse):
                 raise self._conflict(name, way_back) from error
+            if self._may_have_been_written(spare, new):
+                raise self._conflict(name, spare) from error
             raise
+
+    def _may_have_been_written(self, spare: str, new: os.stat_result) -> bool:
+        """Whether a file that had the name until its swap was undone may hold the only copy of a write."""
+        if not stat.S_ISREG(new.st_mode) or new.st_nlink > 1:
+            return False
+        time.sleep(GRACE_S)
+        return not is_untouched(os.path.join(self.path, spare), new)
 
     def _conflict(self, name: str, spare: str) -> SwapConflict:
         path = os.path.join(self.path, name)
