@@ -1,7 +1,7 @@
 """What moving memory to disk costs. Needs numpy, pyarrow and the right to make a child cgroup v1 memory group.
 
     python benchmarks/overflow.py [--megabytes N] [--turns N]
-    [roomy|healthy|leak|predictions|dataset|arrow|creep|objects]...
+        [roomy|healthy|leak|predictions|dataset|arrow|creep|objects]...
 
 Each job of tests/jobs/large_memory.py runs bare with room, and guarded under half of what it then took, in turns. It
 times its own work, and a ratio is the median. scripts/vm_check.py has the comparison with the kernel's swap.

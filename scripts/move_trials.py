@@ -1,9 +1,8 @@
 """Long trials of the moving of memory.
 
     python scripts/move_trials.py moves [COUNT]     tests/memory/stress.c lives through 5,000 moves
-    python scripts/move_trials.py kills [COUNT]     and through 500 kills of the supervisor, and a fifth as many of the
-    mover python scripts/move_trials.py races [COUNT]     jobs that fill memory at full speed are saved 20 times, with
-    every core busy
+    python scripts/move_trials.py kills [COUNT]     and through 500 kills of the supervisor, and 100 of the mover
+    python scripts/move_trials.py races [COUNT]     jobs that fill memory at full speed are saved 20 times, under load
 
 The races need the right to make a child cgroup v1 memory group.
 """
