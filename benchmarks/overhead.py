@@ -153,7 +153,7 @@ def resume(mounts):
     source = "import sys, time; open(sys.argv[1], 'wb', 0).write(b'x'); print(time.monotonic())"
     for turn in range(20):
         filler = fill(disk)
-        command = [*PREFIXES["elbowroom"], *python(source, disk / str(turn))]
+        command = [BIN / "elbowroom", "run", "--wait", "1m", "--", *python(source, disk / str(turn))]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
             assert HELD in job.stderr.readline()
             time.sleep(0.2 + turn / 500)
