@@ -63,10 +63,10 @@ def main() -> int:
         own_verdict, _ = explain_own_end(own)
         print(f"one node's own verdict as it ends: {(time.perf_counter() - began) * 1000:.0f} ms")
         member = Membership(key="job", seat=f"rank{NODES}", size=NODES + 1)
-        run_id = shared_run_id(member, "late")
+        run_id = shared_run_id(member, "late", ["python"])
         paths[0].parent.rename(paths[0].parent.with_name(run_id))
         began = time.perf_counter()
-        joined = shared_run_id(member, "late")
+        joined = shared_run_id(member, "late", ["python"])
         print(f"one more node joining: {(time.perf_counter() - began) * 1000:.0f} ms")
     found = {json.loads(explained)["rank"], own_verdict.rank}
     is_right = found == {CULPRIT} and f"rank {CULPRIT} failed first" in shown and joined == run_id
