@@ -11,6 +11,7 @@
 #include "shm/segments.h"
 
 #define KEEP_SIZE 1
+#define PIECE_BYTES ((off_t)2 << 20) /* one huge page */
 #define QUICK_LISTING 128
 #define EXEC_MS 500
 #define TAKING_MS 200
@@ -194,11 +195,27 @@ static SLOW_PATH bool lift(int fd, int64_t need_bytes, int flags)
     return moved || !is_in_real_shm(fd, &file_stat);
 }
 
+/* Takes a new tensor's pages in pieces. A thread cannot be stopped inside one fallocate, and a whole batch can be more
+ * than the memory that a move needs. Nobody else knows of the file yet, so a failure can give everything back. */
+static bool allocate_in_pieces(int fd, off_t end)
+{
+    for (off_t at = 0; at < end; at += PIECE_BYTES) {
+        if (syscall(SYS_fallocate, fd, KEEP_SIZE, at, end - at < PIECE_BYTES ? end - at : PIECE_BYTES) != 0) {
+            int error = errno;
+            syscall(SYS_ftruncate, fd, (off_t)0);
+            errno = error;
+            return false;
+        }
+    }
+    return true;
+}
+
 /* False only when they do not fit. */
-static bool take_pages(int fd, const struct file_stat *file_stat, off_t end)
+static bool take_pages(int fd, const struct file_stat *file_stat, off_t end, bool is_new_tensor)
 {
     begin_shm_write();
-    bool are_taken = syscall(SYS_fallocate, fd, KEEP_SIZE, file_stat->size, end - file_stat->size) == 0;
+    bool are_taken = is_new_tensor ? allocate_in_pieces(fd, end)
+                                   : syscall(SYS_fallocate, fd, KEEP_SIZE, file_stat->size, end - file_stat->size) == 0;
     end_shm_write();
     STORE(last_backed_inode, are_taken && file_stat->size == 0 && end > SMALL_SEGMENT_BYTES ? file_stat->inode : 0);
     return are_taken || errno != ENOSPC;
@@ -258,7 +275,7 @@ static void keep_segment(struct shared_state *page, const struct growth *growth,
     if (growth->is_short_of_ram && lift(growth->fd, growth->bytes, growth->lift_flags | REQUEST_OPTIONAL)) {
         return; /* it has gone to a disk */
     }
-    if (should_commit && !take_pages(growth->fd, growth->file_stat, growth->end)) {
+    if (should_commit && !take_pages(growth->fd, growth->file_stat, growth->end, growth->is_new_tensor)) {
         lift_segment(page, growth);
     }
 }
