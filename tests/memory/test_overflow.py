@@ -76,6 +76,19 @@ def test_the_job_lives_and_gives_the_bits_of_a_roomy_run(elbowroom, memory_cap, 
     assert elbowroom.journal().last("overflow")["enough_bytes"] > 380 << 20
 
 
+def test_memory_makes_way_while_one_large_shared_tensor_is_made(elbowroom, memory_cap):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        kept = [bytearray([n]) * (4 << 20) for n in range(90)]
+        batch = torch.UntypedStorage._new_shared(300 << 20).fill_(7)
+        print(batch[batch.size() - 1], sum(block[-1] for block in kept))
+    """
+    job = elbowroom("run", "--", *python(source), prefix=memory_cap("700m").prefix)
+    assert (job.returncode, job.stdout) == (0, f"7 {sum(range(90))}\n"), job
+    assert "not in use go to disk" in job.stderr
+
+
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("loader" in name)) for name in RACES])
 def test_a_job_that_fills_memory_at_full_speed_is_caught(elbowroom, memory_cap, name):
     limit, source = RACES[name]
