@@ -137,7 +137,8 @@ def test_a_fine_tune_of_weights_that_are_mapped_from_a_file(elbowroom, memory_ca
 
 
 def test_the_ram_that_would_have_been_enough_is_right(elbowroom, memory_cap):
-    command = python("kept = [bytearray([n + 1]) * (4 << 20) for n in range(130)]")
+    # Memory is sampled, so the peak has to last a moment.
+    command = python("import time; kept = [bytearray([n + 1]) * (4 << 20) for n in range(130)]; time.sleep(1)")
     roomy = memory_cap("2g")
     elbowroom.spawn([*roomy.prefix, *command]).wait()
     need_bytes = int((roomy.path / "memory.max_usage_in_bytes").read_text())

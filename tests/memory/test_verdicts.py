@@ -262,7 +262,7 @@ def test_copy_on_write_is_named(elbowroom, memory_cap):
 def test_idle_forks_are_not_blamed_for_what_their_parent_rewrites(elbowroom, memory_cap):
     source = """
         import os, time
-        data = bytearray(b"x" * (90 << 20))
+        data = bytearray(b"x") * (90 << 20)
         if not os.fork():
             time.sleep(200)
         time.sleep(0.5)
