@@ -340,7 +340,6 @@ def test_another_command_or_job_does_not(elbowroom, disk, away, job_id):
 def test_targets_go_while_the_job_runs(elbowroom, disk, away, tmp_path):
     source = "saves(range(4)); os.remove('model.0.pth'); print('removed', flush=True); wait_for(sys.argv[1])"
     run = elbowroom.start("run", "--spill", away, *job(source, tmp_path / "go"), cwd=disk).expect("removed")
-    wait_until(lambda: "model.0.pth" not in targets(away))  # a later save may have been spilled too
+    wait_until(lambda: targets(away) == [])
     (tmp_path / "go").touch()
-    assert run.wait().returncode == 0
-    assert "discard" in [remedy["action"] for remedy in elbowroom.journal().all("remedy")]
+    assert run.wait().returncode == 0 and elbowroom.journal().last("remedy")["action"] == "discard"

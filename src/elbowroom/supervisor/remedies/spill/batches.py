@@ -82,13 +82,16 @@ class Batches:
         if sum(file.disk_bytes for file in files) < least_bytes:
             return False
         queue = deque(sorted(files, key=lambda file: (file.disk_bytes < _LARGE_BYTES, file.mtime_ns, file.opened_at)))
+        pauses_left = TRIES
         for _ in range(TRIES):
             while chosen := self._choose(attempt, queue, wanted_bytes):
                 self._place(attempt, chosen, queue)
+                if attempt.busy and pauses_left:  # or a passing reader would make a newer file go in its place
+                    pauses_left -= 1
+                    _queue_busy_again(attempt, queue)
             if attempt.count or not attempt.busy:
                 break
-            queue, attempt.busy = deque(attempt.busy), []
-            time.sleep(AGAIN_S)
+            _queue_busy_again(attempt, queue)
         return attempt.count > 0
 
     def _choose(self, attempt: SpillAttempt, queue: deque[WrittenFile], wanted_bytes: int) -> list[_Choice]:
@@ -269,6 +272,13 @@ class Batches:
             untold, self._untold, self._told_at = self._untold, {}, time.monotonic()
             for folder, (count, size_bytes) in untold.items():
                 self._run.say(f"moved {counted(count, 'more small file')} ({format_size(size_bytes)}) to {folder}")
+
+
+def _queue_busy_again(attempt: SpillAttempt, queue: deque[WrittenFile]) -> None:
+    """Puts the files that were open back at the front, after a pause in which they may be closed."""
+    queue.extendleft(reversed(attempt.busy))
+    attempt.busy = []
+    time.sleep(AGAIN_S)
 
 
 def _is_candidate(file: WrittenFile) -> bool:
