@@ -6,6 +6,7 @@ import stat
 JOURNAL_SUFFIXES = ("-journal", "-wal", ".wal")
 
 _HEADER_BYTES = 16
+_SQLITE_SUFFIXES = ("-journal", "-wal", "-shm")
 _DATABASE_SUFFIXES = (".db", ".db3", ".sqlite", ".sqlite3", ".duckdb")
 
 
@@ -33,3 +34,10 @@ def is_source(path: str) -> bool:
 
 def database_of(journal: str) -> str:
     return journal.removesuffix("-journal") if journal.endswith("-journal") else journal[: -len("-wal")]
+
+
+def database_partners(path: str) -> list[str]:
+    """The database of which `path` would be a journal, or else the journals that it would have as a database."""
+    if path.endswith(_SQLITE_SUFFIXES):
+        return [database_of(path)]
+    return [path + suffix for suffix in _SQLITE_SUFFIXES]

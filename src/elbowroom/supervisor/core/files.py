@@ -11,6 +11,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
+from elbowroom.fileops.companions import database_partners
 from elbowroom.libc import born_ns
 from elbowroom.limits.mounts import SHM, Mount
 from elbowroom.limits.procfs import open_files
@@ -31,19 +32,11 @@ _ACTIVE_S = 10.0  # a file that changed this recently is looked at on every refr
 _MANY_ACTIVE, _ACTIVE_AMONG_MANY_S = 1000, 1.0
 _IDLE_PER_REFRESH = 100
 _MISSING_S = 1.0  # the event that says where a missing file went may still be on its way
-_SQLITE_SUFFIXES = ("-journal", "-wal", "-shm")
 _SPILL_FOLDERS = "the spill folders"  # one that hangs must not be blamed on the mount that holds the link
 
 # A file's status and the room that it takes at home; or only whether it may still be there.
 _Look = tuple[os.stat_result, int] | bool
 _Arrival = tuple[Event, float]  # the opening of a new file, and the Unix time at which it was heard of
-
-
-def database_partners(path: str) -> list[str]:
-    """The database of which `path` would be a journal, or else the journals that it would have as a database."""
-    if path.endswith(_SQLITE_SUFFIXES):
-        return [path.rpartition("-")[0]]
-    return [path + suffix for suffix in _SQLITE_SUFFIXES]
 
 
 class StandIn(NamedTuple):

@@ -8,11 +8,11 @@ from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 
+from elbowroom.fileops.companions import database_partners
 from elbowroom.journal.runs import homes
 from elbowroom.limits.caches import known_caches
 from elbowroom.limits.mounts import SHM, Mount
 from elbowroom.limits.platform import short_lived
-from elbowroom.supervisor.core.files import database_partners
 from elbowroom.text import is_within
 
 CACHE = "a shared cache"
