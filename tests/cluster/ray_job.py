@@ -38,4 +38,5 @@ scaling, where = ray.train.ScalingConfig(num_workers=2), ray.train.RunConfig(sto
 TorchTrainer(train, scaling_config=scaling, run_config=where).fit()
 print("trained", flush=True)
 print("wrote", ray.get(write.remote("small", 1000)), flush=True)
+sys.stdin.read()  # until the test has looked at the run without a failure in it
 ray.get(write.remote("large", 20_000_000))

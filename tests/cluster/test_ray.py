@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -25,13 +26,14 @@ def test_one_line_guards_the_workers_of_train_and_core(elbowroom, on, network, m
     }
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as short:  # its sockets' paths must be short
         command = [BIN / "python", Path(__file__).with_name("ray_job.py"), disk, tmp_path / "results", short]
-        job = elbowroom.spawn([*network, *on("localhost"), *command], env=environment)
+        job = elbowroom.spawn([*network, *on("localhost"), *command], env=environment, stdin=subprocess.PIPE)
         job.expect("the job is waiting, not dead", timeout=240)
         job.expect("their collective timeout is 30m")
         assert json.loads(elbowroom("status", "--json").stdout)["run"]["state"] == "held"
         filler.unlink()
         job.expect("wrote 1000")
         assert json.loads(elbowroom("status", "--json").stdout)["run"]["verdict"] is None
+        job.process.stdin.close()
         assert job.wait().returncode == 1  # the last task writes more than the disk could ever take
     assert (disk / "model.pt").stat().st_size > 2_000_000
     assert len(run_ids(home)) == 1
