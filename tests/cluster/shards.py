@@ -11,6 +11,7 @@ import time
 pattern, orders = sys.argv[1:]
 SHARD = bytes(1 << 20)
 left_open = []
+print("ready", flush=True)
 with open(orders) as lines:
     while (line := lines.readline()) != "end\n":
         if not line:

@@ -15,6 +15,7 @@ from support.jobs import python, wait_until
 
 HELD = "the job is waiting, not dead"
 FOLDERS, FILES = "out/step_{step}/rank{rank}.pt", "out/model_step{step}_rank{rank}.pt"
+DEEPSPEED_FILES = ("mp_rank_0{rank}_model_states.pt", "zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
 
 
 class Rank:
@@ -38,7 +39,10 @@ class Rank:
 @pytest.fixture
 def ranks(elbowroom, on):
     def start(pattern, *options, far=True):
-        return [Rank(elbowroom, on(f"gpu{n}") if far else (), n, pattern, options) for n in (0, 1)]
+        started = [Rank(elbowroom, on(f"gpu{n}") if far else (), n, pattern, options) for n in (0, 1)]
+        for rank in started:  # real ranks meet before any of them saves
+            rank.job.expect("ready\n")
+        return started
 
     return start
 
@@ -82,15 +86,27 @@ def test_a_save_that_one_rank_must_keep_is_kept_by_all(ranks, mounts):
 
 def test_thin_takes_every_ranks_optimizer_state(ranks, mounts):
     disk = mounts.tmpfs("16m")
-    files = ("mp_rank_0{rank}_model_states.pt", "zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
-    first, second = ranks("|".join(f"{disk}/global_step{{step}}/{name}" for name in files), "--thin", 1)
+    first, second = ranks("|".join(f"{disk}/global_step{{step}}/{name}" for name in DEEPSPEED_FILES), "--thin", 1)
     for step in (1, 2):
         first.do(f"save {step}")
         second.do(f"save {step}")
     fill(disk)
     first.do("save 3")
-    assert sorted(path.name for path in (disk / "global_step1").iterdir()) == [files[0].format(rank=n) for n in (0, 1)]
+    models = [DEEPSPEED_FILES[0].format(rank=n) for n in (0, 1)]
+    assert sorted(path.name for path in (disk / "global_step1").iterdir()) == models
     assert len(list((disk / "global_step2").iterdir())) == 4
+
+
+def test_thin_names_the_rank_that_keeps_its_optimizer_state(elbowroom, on, mounts):
+    disk = mounts.tmpfs("16m")
+    pattern = "|".join(f"{disk}/global_step{{step}}/{name}" for name in DEEPSPEED_FILES)
+    first, second = Rank(elbowroom, on("gpu0"), 0, pattern, ["--thin", 1]), Rank(elbowroom, on("gpu1"), 1, pattern, [])
+    for step in (1, 2):
+        first.do(f"save {step}")
+        second.do(f"save {step}")
+    fill(disk)
+    first.order("save 3").expect("global_step1 alone: gpu1 (rank 1) keeps its part: ", timeout=30)
+    assert len(list((disk / "global_step1").iterdir())) == 4
 
 
 def test_spill_leaves_a_checkpoint_that_another_node_is_writing(ranks, mounts, tmp_path):

@@ -80,11 +80,19 @@ class RunSituation(Situation):
                 return reason
             offered = self._peers.offered(series, cut.save)
         for path, status in cut.tree.items():
-            if path in offered and not self._run.files.get(path):
+            is_ours = self._run.files.get(path) is not None
+            if path in offered and not is_ours:
                 continue
-            if reason := self._against_deleting(path, status):
+            reason = self._against_deleting(path, status)
+            if reason and not is_ours and (kept := self._why_a_peer_keeps(cut)):
+                return kept
+            if reason:
                 return reason if path in cut.save.roots else f"{os.path.basename(path)}: {reason}"
         return None
+
+    def _why_a_peer_keeps(self, cut: Cut) -> str | None:
+        """The likely reason that a file which is not ours was not offered: it is another rank's."""
+        return self._peers.against_deleting(cut.inspected.series, cut.save, len(cut.staying)) if self._peers else None
 
     def _against_deleting(self, path: str, status: os.stat_result) -> str | None:
         if stat.S_ISDIR(status.st_mode):
