@@ -1,4 +1,4 @@
-"""Uses PyTorch's loader in many ways, each prefetching dozens of samples, and prints a digest of each.
+"""Uses PyTorch's loader in many ways, each prefetching about 48 samples, and prints a digest of each.
 
 A digest covers the order of the batches, what the workers' generators drew, and the main generator's final state.
 It does not depend on SAMPLE_FLOATS, so a run for reference can be quick.
@@ -157,9 +157,7 @@ def pinned(run):
 
 def _started_by(method, run):
     context = multiprocessing.get_context(method)
-    # The queue alone exceeds the limit, since the mover can make room for a shorter one before any worker is held.
-    deep = {"num_workers": 1, "prefetch_factor": 120}
-    run.take(DataLoader(Augmented(120), shuffle=True, multiprocessing_context=context, **deep))
+    run.take(DataLoader(Augmented(), shuffle=True, num_workers=1, prefetch_factor=48, multiprocessing_context=context))
 
 
 def spawn(run):

@@ -67,6 +67,8 @@ def test_held_loaders_give_the_bits_of_a_roomy_run(elbowroom, memory_cap, roomy_
     assert job.returncode == 0, job
     assert json.loads(job.stdout) == {name: roomy_digests[name] for name in names.split()}
     assert held_s(elbowroom.journal()) > 0
+    if names == "spawn forkserver":  # one worker, whose queue and freed heap are all that outgrows the limit
+        assert "go to disk" not in job.stderr, job
 
 
 def test_growing_batches_survive_a_memory_limit_and_a_small_shm(elbowroom, memory_cap, mounts):

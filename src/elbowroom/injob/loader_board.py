@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 VARIABLE = "ELBOWROOM_LOADERS"
 
 # The header, written by the supervisor. The room left is ROOM_BASE plus the weighted fields of the gauge's file.
-HEARTBEAT_MS, ROOM_BASE, LIMIT, GAUGE_VERSION = range(4)
+HEARTBEAT_MS, ROOM_BASE, MOST_MARGIN, GAUGE_VERSION = range(4)
 _USED_AT, _GAUGE_AT, _HEADER_BYTES = 256, 1024, 8192
 
 # A loader's slot. POSITION is twice the index of the batch that the trainer takes next, plus 1 while it waits for it.

@@ -20,7 +20,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_MARGIN_SHARE = 0.08  # of the limit, at most; a job that peaks at 90% never meets it
 _PLENTY = 8  # with room for this many full queues, a worker skips its checks for a while
 _PLENTY_ALONE = 2  # the same, where no other loader is known to share the limit
 _FASTEST_FILL = 4 << 30  # bytes a second that one worker could take
@@ -138,9 +137,12 @@ class _Gate:
         began = time.monotonic()
         self._mine[at.WAITING] = index + 1
         self._wait_for_first_size(index, began + _FIRST_BATCH_S)
-        if self._cost(samples) and not self._has_room(index, samples):
+        cost = self._cost(samples)
+        if cost and not self._has_room(index, samples):
             give_back_freed_memory()
             self._wait_for_room(index, samples)
+        elif cost and self._room.free_bytes() < cost + self._board.header[at.MOST_MARGIN]:
+            give_back_freed_memory()  # or the mover would soon write it to disk
         # A batch is late by at most the waits of those that were in this worker's queue with it.
         self._waits_us.append(int((time.monotonic() - began) * 1e6))
         self._mine[at.LATE_US] = sum(self._waits_us)
@@ -179,7 +181,7 @@ class _Gate:
         cost, ahead = self._cost(samples), self._workers_ahead(index)
         place = max(1, index - (words[at.POSITION] >> 1))
         # The margin is in proportion to the queue, so that a short queue of small batches fits.
-        margin = min(_MARGIN_SHARE * self._board.header[at.LIMIT], 2 * cost + place * words[at.BATCH_BYTES])
+        margin = min(self._board.header[at.MOST_MARGIN], 2 * cost + place * words[at.BATCH_BYTES])
         need, target = (1 + ahead) * cost + margin, resident_bytes() + cost
         if room.free_bytes() >= need:
             room.claim(0, target)  # first, so that of two workers that check at once, at least one sees the other

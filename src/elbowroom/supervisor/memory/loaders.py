@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from elbowroom import libc
 from elbowroom.injob import loader_board as at
+from elbowroom.supervisor.mover.ledger import ahead_bytes, margin_bytes
 from elbowroom.text import counted
 from elbowroom.units import format_size
 
@@ -20,6 +21,14 @@ if TYPE_CHECKING:
 _WORTH_TELLING_S = 1.0  # of waiting, summed over the workers
 _SETTINGS = ("id", "rank", "workers", "prefetch_factor", "batch_size")
 _MOST_LOADERS = 1000
+_MARGIN_SHARE = 0.08  # of the limit, so that a job that peaks at 90% never meets the gate
+_BEYOND_MOVER = 1.5  # since a batch can cost more than was expected
+
+
+def most_margin_bytes(limit_bytes: int) -> int:
+    """The room that a long queue leaves free. It is more than the mover wants, since a wait costs less than a move."""
+    mover_bytes = margin_bytes(limit_bytes) + ahead_bytes(limit_bytes)
+    return int(max(_MARGIN_SHARE * limit_bytes, _BEYOND_MOVER * mover_bytes))
 
 
 class Loaders:
@@ -52,7 +61,7 @@ class Loaders:
 
     def _publish(self, reading: MemoryReading) -> None:
         header = self._board.header
-        header[at.LIMIT] = reading.limit_bytes
+        header[at.MOST_MARGIN] = most_margin_bytes(reading.limit_bytes)
         header[at.ROOM_BASE] = 0 if self._is_host else reading.headroom_bytes + reading.used_bytes
         self._board.beat()
 
