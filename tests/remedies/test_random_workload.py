@@ -29,12 +29,17 @@ def make_disk(mounts, kind):
 
 
 @contextlib.contextmanager
-def cramped_by_neighbour(disk, seed):
-    """Leaves ROOM_BYTES, and takes all that is free of it now and then."""
+def cramped_by_neighbour(disk, seed, has_begun):
+    """Leaves ROOM_BYTES, and takes all that is free of it now and then, once the job has begun.
+
+    On an XFS disk that is full at the start there is no reserve, and this job uses all of the next room at once.
+    """
     stop, pauses = threading.Event(), random.Random(seed)
 
     def fill_and_free():
         while not stop.wait(pauses.uniform(0.05, 0.4)):
+            if not has_begun():
+                continue
             with contextlib.suppress(OSError):
                 while True:
                     file.write(bytes(65536))
@@ -72,7 +77,7 @@ def test_files_are_as_the_model_says(elbowroom, mounts, away, tmp_path, kind, se
     disk = make_disk(mounts, kind)
     (out := disk / "out").mkdir()
     (reports := tmp_path / "reports").mkdir()
-    with cramped_by_neighbour(disk, seed):
+    with cramped_by_neighbour(disk, seed, has_begun=lambda: any(out.iterdir())):
         job = [sys.executable, JOB, f"{kind}{seed}", STEPS, reports]
         run = elbowroom("run", "--wait", "30s", "--spill", away, "--", *job, cwd=out)
     assert run.returncode == 0 and len(links(out)) > 20, run

@@ -1,7 +1,11 @@
 """Without a flag, room for a symlink is kept back only on a disk that is nearly full."""
 
+import contextlib
 import os
 
+import pytest
+
+from elbowroom.fileops.reserve import Reserve
 from elbowroom.limits.procfs import open_files
 from support.jobs import wait_until
 from support.spilling import is_whole, job, links
@@ -38,3 +42,23 @@ def test_it_lets_a_waiting_job_spill_from_xfs(elbowroom, mounts, away, tmp_path)
     run.expect("Holding")
     assert elbowroom("room", "--spill", away).returncode == 0 and run.wait().returncode == 0, run
     assert "model.1.pth" in links(disk) and all(is_whole(disk / f"model.{n}.pth", n, 8_000_000) for n in (2, 3))
+
+
+def test_xfs_takes_a_link_after_a_neighbour_took_the_room_for_one(mounts):
+    disk, reserve = mounts.xfs(), Reserve("xfs")
+    with open(disk / "neighbour", "ab", buffering=0) as neighbour, contextlib.ExitStack() as stack:
+        stack.callback(reserve.release)
+
+        def take_all():
+            with contextlib.suppress(OSError):
+                while True:
+                    os.posix_fallocate(neighbour.fileno(), os.fstat(neighbour.fileno()).st_size, 65536)
+
+        reserve.take(str(disk))
+        take_all()
+        reserve.lend()
+        take_all()
+        with pytest.raises(OSError, match="No space"):
+            (disk / "link").symlink_to("target")
+        reserve.lend()
+        (disk / "link").symlink_to("target")

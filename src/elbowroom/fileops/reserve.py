@@ -13,13 +13,15 @@ from elbowroom.units import KIB, MIB
 _SMALL_BYTES, _LARGE_BYTES = 64 * KIB, MIB
 _BLOCK_BYTES = 4 * KIB
 _FRUGAL_TYPES = ("tmpfs", "ext2", "ext3", "ext4")
+_XFS_LOANS = 2  # another program may take a loan, and with nothing left xfs makes no link at all
 
 
 class Reserve:
     """One inode and a few blocks. Where the filesystem allows, it has no name, so not even a kill leaves it behind."""
 
     def __init__(self, fstype: str) -> None:
-        self.size_bytes = _SMALL_BYTES if fstype in _FRUGAL_TYPES else _LARGE_BYTES
+        self._loan_bytes = _SMALL_BYTES if fstype in _FRUGAL_TYPES else _LARGE_BYTES
+        self.size_bytes = self._loan_bytes * (_XFS_LOANS if fstype == "xfs" else 1)
         self.held_bytes = 0
         self._fd = -1
         self._path: str | None = None
@@ -88,6 +90,16 @@ class Reserve:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT) or step_bytes <= _BLOCK_BYTES:
                     raise
                 step_bytes = max(_BLOCK_BYTES, step_bytes // 4 // _BLOCK_BYTES * _BLOCK_BYTES)
+
+    def lend(self) -> None:
+        """Frees the room for a link, and keeps any more than that."""
+        kept_bytes = self.held_bytes - self._loan_bytes
+        if self._fd >= 0 and kept_bytes > 0:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._fd, kept_bytes)
+                self.held_bytes = kept_bytes
+                return
+        self.release()
 
     def release(self) -> None:
         fd, path, self._fd, self._path = self._fd, self._path, -1, None

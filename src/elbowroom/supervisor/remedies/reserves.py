@@ -149,7 +149,7 @@ class Reserves:
         try:
             time.sleep(_NAMES_S)
             page.await_writes(_WRITES_S)
-            reserve.release()
+            reserve.lend()
             yield
         finally:
             if is_wanted:
