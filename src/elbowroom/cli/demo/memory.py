@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from elbowroom.limits.overflow_disk import find_overflow_folder
 from elbowroom.units import MIB, format_size
 
 _LIMIT_BYTES = 200 * MIB
+_EMPTYING_S = 5.0
 _SCOPE = ["systemd-run", "--user", "--scope", "--quiet", "-p", f"MemoryMax={_LIMIT_BYTES}", "-p", "MemorySwapMax=0"]
 _PRINT_LIMIT = "from elbowroom.limits.memory import find_memory; print(find_memory().limit_bytes)"
 
@@ -76,5 +78,10 @@ def _has_effect(prefix: list[str]) -> bool:
 
 
 def _remove(cgroup: Path) -> None:
-    with contextlib.suppress(OSError):  # after Ctrl-C, the job may still be in it
-        cgroup.rmdir()
+    """Waits a little for it to empty, since a run's helper processes end just after the run."""
+    deadline = time.monotonic() + _EMPTYING_S
+    while cgroup.exists() and time.monotonic() < deadline:
+        try:
+            cgroup.rmdir()
+        except OSError:
+            time.sleep(0.05)
