@@ -102,9 +102,12 @@ file = open("last.ckpt", "wb", 0); file.write(bytes(999_000)); print(os.getpid()
     [("save(new); os.remove(old)", ["save", "drop"]), ("os.remove(old); save(new)", ["drop", "save"])],
 )
 def test_rotation_is_recorded_in_its_order(elbowroom, tmp_path, order, kinds):
-    running = elbowroom.start("run", "--", *job(f"old, new = 'epoch_1.pt', 'epoch_2.pt'; save(old); pause(); {order}"))
-    running.expect("paused")
+    source = f"old, new = 'epoch_1.pt', 'epoch_2.pt'; save(old); pause(); {order}; pause()"
+    running = elbowroom.start("run", "--", *job(source)).expect("paused")
     wait_until(lambda: newest(elbowroom))
+    (tmp_path / "go").touch()
+    running.expect("paused", 2)  # the save of a writer that is ending is in doubt, and so is recorded later
+    wait_until(lambda: newest(elbowroom) == "epoch_2.pt")
     (tmp_path / "go").touch()
     running.wait()
     journal = elbowroom.journal()

@@ -139,7 +139,8 @@ def test_room_reaches_every_node_even_when_the_home_is_on_the_full_disk(elbowroo
     gate = tmp_path / "gate"
 
     def start(node):
-        command = waiting_job(gate, then=f"dd if=/dev/zero of={disk}/{node}.bin bs=2MB count=1")
+        write = f"dd if=/dev/zero of={disk}/{node}.bin bs=2MB count=1"
+        command = waiting_job(gate, then=f"{write} && while test -e {gate}; do sleep 0.05; done")
         return elbowroom.start("run", "--name", "job", "--", *command, prefix=on(node)).expect("running")
 
     nodes = [start("gpu0"), start("gpu1")]
@@ -150,6 +151,7 @@ def test_room_reaches_every_node_even_when_the_home_is_on_the_full_disk(elbowroo
         node.expect(HELD)
     answer = elbowroom("room", "job", "--spill", tmp_path / "far away")
     assert answer.returncode == 0, answer
+    gate.unlink()  # only now, since a node that ends takes its reply with it
     assert [node.wait().returncode for node in nodes] == [0, 0]
     assert [(disk / f"gpu{n}.bin").stat().st_size for n in (0, 1)] == [2_000_000] * 2
 

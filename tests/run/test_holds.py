@@ -232,6 +232,7 @@ def test_stderr_and_records_on_the_full_disk(elbowroom, disk, monkeypatch):
     with open(disk / "log", "wb") as log:
         job = elbowroom.start("run", "--", *write_megabytes(disk / "f"), stderr=log)
     wait_until(lambda: list(disk.glob("home/runs/*/*")) and elbowroom.journal().last("hold"))
+    wait_until(lambda: any(HELD in notice["text"] for notice in elbowroom.journal().all("notice")))
     filler.unlink()
     assert job.wait().returncode == 0
     assert HELD in (disk / "log").read_text() and elbowroom.journal().exit["code"] == 0

@@ -244,6 +244,9 @@ def test_a_stuck_supervisor_does_not_make_the_job_wait_again_and_again(elbowroom
     mounts.shm("full")
     source = """
         os.kill(os.getppid(), signal.SIGSTOP)
+        threads = f"/proc/{os.getppid()}/task"  # which stop one by one, and not at once
+        while any(") T " not in open(f"{threads}/{tid}/stat").read() for tid in os.listdir(threads)):
+            os.sched_yield()
         print({error_of(os.posix_fallocate, shm_open(f"/{n}", os.O_RDWR | os.O_CREAT), 0, 9) for n in range(200)})
         os.kill(os.getppid(), signal.SIGCONT)
     """
