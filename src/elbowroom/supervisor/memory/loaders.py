@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _WORTH_TELLING_S = 1.0  # of waiting, summed over the workers
 _SETTINGS = ("id", "rank", "workers", "prefetch_factor", "batch_size")
 _MOST_LOADERS = 1000
-_MARGIN_SHARE = 0.08  # of the limit, so that a job that peaks at 90% never meets the gate
+_MARGIN_SHARE = 0.08  # of the limit, so that under a large one a job that peaks at 90% never meets the gate
 _BEYOND_MOVER = 1.5  # since a batch can cost more than was expected
 
 
